@@ -16,7 +16,7 @@ from numpyro.distributions.util import validate_sample
 from numpyro_nonparam.distributions.constraints import log_weights as log_weights_constraint
 from numpyro_nonparam.distributions.tfp import as_numpyro
 from numpyro_nonparam.distributions.util import register_vmap_over
-from numpyro_nonparam.ops.special import logsumexp
+from numpyro_nonparam.ops.special import logsumexp, namespace
 
 _BOUNDED = (
     constraints.greater_than,
@@ -91,7 +91,7 @@ class StickMixture(Distribution):
         if isinstance(support, constraints.independent):
             base = self._cover(support.base_constraint)
             if constraints.is_dependent(base):
-                return base(event_dim=self.event_dim)
+                return base
             return constraints.independent(base, support.reinterpreted_batch_ndims)
         if not isinstance(support, _BOUNDED):
             return constraints.dependent(is_discrete=support.is_discrete, event_dim=self.event_dim)
@@ -106,12 +106,12 @@ class StickMixture(Distribution):
         support = self.support
         if constraints.is_dependent(support) or _from_tfp(support):
             return True
-        return super()._validate_sample(value)
+        # NumPyro's constraints cannot compare a NumPy value with traced bounds.
+        return super()._validate_sample(jnp.asarray(value) if _varies(support) else value)
 
     def _against_components(self, value: ArrayLike) -> Array:
         # A NumPy value stays one, so that a component can centre float64 data before it casts.
-        xp: Any = jnp if isinstance(value, jax.Array) else np
-        return xp.expand_dims(value, self._component_axis)
+        return namespace(value).expand_dims(value, self._component_axis)
 
     def component_log_probs(self, value: ArrayLike) -> Array:
         """Each component's log density without its weight, of shape ``(..., K)``."""
@@ -121,6 +121,7 @@ class StickMixture(Distribution):
             return self.component.log_prob(value)
         # Outside its support a NumPyro density may be finite or NaN, and so may its gradient, so
         # each component is asked only about a point that it covers.
+        value = jnp.asarray(value)
         inside = jnp.asarray(support(value))
         shape = lax.broadcast_shapes(value.shape, self.component.shape())
         feasible = support.feasible_like(jnp.broadcast_to(value, shape))
@@ -181,7 +182,7 @@ def _varies(support: Any) -> bool:
     """Whether a support holds arrays, and so may differ between components."""
     if _from_tfp(support):
         support = getattr(support, "base_constraint", support).bijector
-    return any(jnp.ndim(leaf) > 0 for leaf in jax.tree.leaves(support))
+    return any(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(support))
 
 
 @promote_batch_shape.register

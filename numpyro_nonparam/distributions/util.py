@@ -44,3 +44,11 @@ def check_size(name: str, value: int) -> int:
     if size < 1:
         raise ValueError(f"`{name}` must be at least 1; got {size}.")
     return size
+
+
+def check_same_event(p: Distribution, q: Distribution) -> None:
+    """Raise an error unless a KL divergence between the two makes sense."""
+    if p.event_shape != q.event_shape:
+        raise ValueError(
+            f"A KL divergence needs equal event shapes; got {p.event_shape} and {q.event_shape}."
+        )

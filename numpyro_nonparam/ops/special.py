@@ -7,9 +7,11 @@ leading terms on paper and add these small remainders.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import digamma, gammaln
 from jax.typing import ArrayLike
@@ -17,6 +19,17 @@ from jax.typing import ArrayLike
 # From here on, five terms of Stirling's series are good to 2e-14.
 _ASYMPTOTIC = 10.0
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66)
+
+
+def namespace(*values: Any) -> Any:
+    """``jax.numpy`` if any value is a JAX array; otherwise ``numpy``, which compiles nothing."""
+    return jnp if any(isinstance(value, Array) for value in values) else np
+
+
+def safe_log(x: ArrayLike) -> Array:
+    """The logarithm, with a gradient of 0 where it is ``-inf``."""
+    is_zero = jnp.equal(x, 0)
+    return jnp.where(is_zero, -jnp.inf, jnp.log(jnp.where(is_zero, 1, x)))
 
 
 def _polynomial(x: Array, coefficients: list[float]) -> Array:
