@@ -32,6 +32,10 @@ class PluginWarning(UserWarning):
     """A plugin, or one of its names, was left out."""
 
 
+class MissingHookError(Exception):
+    """A plugin does not implement the hook."""
+
+
 class _Hooks:
     @_hookspec
     def nonparam_exports(self) -> Any:
@@ -72,7 +76,7 @@ def _load(entry_point: EntryPoint) -> list[tuple[ModuleType, str, Any]]:
     manager.register(entry_point.load(), entry_point.name)
     manager.check_pending()
     if not manager.hook.nonparam_exports.get_hookimpls():
-        raise TypeError("it has no function `nonparam_exports` marked with `hookimpl`")
+        raise MissingHookError("it has no function `nonparam_exports` marked with `hookimpl`")
     found = []
     for exports in manager.hook.nonparam_exports():
         for module_name, names in exports.items():
@@ -91,8 +95,10 @@ def _register_third_party(entry_point: EntryPoint, contrib: ModuleType) -> None:
     except Exception as error:
         # A plugin that is itself importing us has not defined its names yet. It calls `register`
         # again when it has.
-        if not _is_being_imported(entry_point.module):
-            warnings.warn(f"{label} was skipped: {error!r}", PluginWarning, stacklevel=3)
+        unfinished = isinstance(error, ImportError | AttributeError | MissingHookError)
+        if not (unfinished and _is_being_imported(entry_point.module)):
+            message = f"{label} was skipped. {type(error).__name__}: {error}"
+            warnings.warn(message, PluginWarning, stacklevel=3)
         return
     for module, name, value in found:
         if _add(module, name, value):

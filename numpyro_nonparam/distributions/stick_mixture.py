@@ -96,9 +96,11 @@ class StickMixture(Distribution):
         if not isinstance(support, _BOUNDED):
             return constraints.dependent(is_discrete=support.is_discrete, event_dim=self.event_dim)
         cover = copy.copy(support)
-        for name, widest in [("lower_bound", jnp.min), ("upper_bound", jnp.max)]:
+        for name in ("lower_bound", "upper_bound"):
             bound: Any = getattr(support, name, 0)
             if jnp.ndim(bound) > self.event_dim:
+                xp = namespace(bound)
+                widest = xp.min if name == "lower_bound" else xp.max
                 setattr(cover, name, widest(bound, axis=self._component_axis))
         return cover
 
@@ -107,7 +109,8 @@ class StickMixture(Distribution):
         if constraints.is_dependent(support) or _from_tfp(support):
             return True
         # NumPyro's constraints cannot compare a NumPy value with traced bounds.
-        return super()._validate_sample(jnp.asarray(value) if _varies(support) else value)
+        xp = namespace(value, *jax.tree.leaves(support))
+        return super()._validate_sample(xp.asarray(value))
 
     def _against_components(self, value: ArrayLike) -> Array:
         # A NumPy value stays one, so that a component can centre float64 data before it casts.

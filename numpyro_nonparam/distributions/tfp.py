@@ -16,8 +16,11 @@ def import_tfp() -> ModuleType:
     :raises ImportError: with the command to run, if TFP is missing or does not fit this JAX.
     """
     try:
-        substrate = importlib.import_module("tensorflow_probability.substrates.jax")
-        importlib.import_module("numpyro.contrib.tfp.distributions")
+        with warnings.catch_warnings():
+            # TFP uses names that JAX deprecates, which a strict filter would make a failure.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            substrate = importlib.import_module("tensorflow_probability.substrates.jax")
+            importlib.import_module("numpyro.contrib.tfp.distributions")
     except Exception as error:  # a TFP that is too old for JAX fails with any kind of error
         raise ImportError(
             f"TensorFlow Probability cannot be imported beside this JAX ({error!r}). Its stable "

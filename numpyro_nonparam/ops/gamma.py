@@ -28,7 +28,7 @@ def log_gamma_draws(key: Array, concentration: ArrayLike) -> Array:
     Marsaglia and Tsang's rejection sampler with a fixed number of proposals, so that there is no
     loop to compile. The gradient holds the accepted :math:`z` fixed. It ignores how acceptance
     depends on :math:`a`, which biases the gradient of :math:`E \log G` by a relative error of
-    under :math:`10^{-4}` at every :math:`a`.
+    under :math:`2 \cdot 10^{-4}` at every :math:`a` (most near :math:`a = 5`).
 
     :param key: a PRNG key.
     :param concentration: the shape parameters :math:`a > 0`.
