@@ -1,1 +1,25 @@
 # SPDX-License-Identifier: Apache-2.0
+"""Bayesian nonparametrics for NumPyro."""
+
+from numpyro_nonparam import distributions, families, models, plugin, truncation
+from numpyro_nonparam.distributions import GEM, RelaxedBernoulli, StickBreaking
+from numpyro_nonparam.infer import AutoStickGuide, StickVI
+from numpyro_nonparam.posterior import Posterior
+from numpyro_nonparam.processes import DPMixture
+
+__all__ = [
+    "GEM",
+    "AutoStickGuide",
+    "DPMixture",
+    "Posterior",
+    "RelaxedBernoulli",
+    "StickBreaking",
+    "StickVI",
+    "distributions",
+    "families",
+    "models",
+    "plugin",
+    "truncation",
+]
+
+plugin.register()

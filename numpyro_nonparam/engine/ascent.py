@@ -1,0 +1,81 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Coordinate ascent on the bound of a conjugate mixture."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_nonparam.allocations.mixture import Sticks
+from numpyro_nonparam.engine.passes import Rows, Totals
+from numpyro_nonparam.families.base import Family, Hyper
+
+_EMPTY = 0.9
+
+
+class State(NamedTuple):
+    """A variational posterior: the prior, updated by ``statistics``. And its pass over the data."""
+
+    statistics: np.ndarray
+    hyper: Hyper
+    natural: np.ndarray
+    log_weights: np.ndarray
+    totals: Totals
+    bound: float
+
+    @property
+    def size(self) -> int:
+        return len(self.statistics)
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The expected number of rows in each component, after the pass."""
+        return self.totals.statistics[:, 0]
+
+
+def expectations(
+    family: Family, hyper: Hyper, statistics: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each component's expected natural parameters, and its KL divergence from the prior."""
+    prior = family.prior(hyper)
+    posterior = family.update(prior, statistics)
+    natural = family.natural(posterior)
+    log_evidence = family.log_normalizer(posterior) - family.log_normalizer(prior)
+    return natural, np.einsum("kf,kf->k", natural, statistics) - log_evidence
+
+
+@dataclass(frozen=True)
+class Ascent:
+    r"""
+    The bound of one mixture on one data set, with the responsibilities at their optimum:
+
+    .. math:: \sum_n \log \sum_k e^{E \log w_k + E \log p(x_n \mid \theta_k)}
+        - \mathrm{KL}(q(w) \,\|\, p(w)) - \sum_k \mathrm{KL}(q(\theta_k) \,\|\, p(\theta_k)),
+
+    plus the log prior density of any learned hyperparameters. Components without rows keep their
+    prior and add nothing.
+    """
+
+    rows: Rows
+    sticks: Sticks
+
+    def evaluate(self, statistics: np.ndarray, hyper: Hyper, tune: bool = False) -> State:
+        """Sort the components, optionally tune the hyperparameters to them, and make a pass."""
+        family = self.rows.family
+        statistics = statistics[self.sticks.order(statistics[:, 0])]
+        if tune:
+            hyper = family.tune(hyper, statistics)
+        natural, divergences = expectations(family, hyper, statistics)
+        log_weights, divergence = self.sticks.expectations(statistics[:, 0])
+        totals = self.rows.sweep(natural, log_weights, statistics)
+        bound = totals.evidence + self.rows.log_base + family.log_hyperprior(hyper)
+        bound -= divergence + divergences.sum()
+        return State(statistics, hyper, natural, log_weights, totals, float(bound))
+
+    def step(self, state: State, tune: bool = True) -> State:
+        """One round of updates, which cannot lower the bound. Emptied components are dropped."""
+        held = state.counts > _EMPTY * min(1, state.counts.max())
+        following = self.evaluate(state.totals.statistics[held], state.hyper, tune)
+        if held.all() or following.bound >= state.bound:
+            return following
+        return self.evaluate(state.totals.statistics, state.hyper, tune)

@@ -1,0 +1,95 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Learning a Gaussian family's prior from the clusters themselves."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpyro.distributions import Distribution
+
+from numpyro_nonparam.families.base import Family, Hyper
+from numpyro_nonparam.families.covariance import Diagonal
+from numpyro_nonparam.families.gaussian_sites import NormalWishart
+from numpyro_nonparam.families.log_gamma import LogGamma
+from numpyro_nonparam.ops.arrays import Array, namespace
+
+# Left free, the prior turns outliers and lumps within a cluster into clusters. Two limits say what
+# a cluster is. The typical covariance counts as at least this many rows of every cluster:
+_LEAST_ROWS = 20
+# and the prior spreads the means over at least this squared distance, in cluster widths.
+_LEAST_SPREAD = 200
+
+_SPREAD_GRID = np.arange(-50, 5, 0.02)
+
+
+@dataclass(frozen=True)
+class LearnedScale:
+    r"""
+    A hyperprior on the normal-inverse-Wishart, in working units. One site, ``log_hyper``, holds
+    the logs of independent unit exponentials :math:`(g, e, v_1, v_2, \ldots)`, and
+
+    .. math:: \kappa = \frac{D}{200} \frac{g}{1 + g}, \qquad \nu = b + 20 + 10 D e, \qquad
+        \Psi = \nu \, \mathrm{diag}(v),
+
+    where :math:`b` is :math:`D` for full covariances and otherwise 1. So :math:`v` is the typical
+    cluster's variance as a share of the data's, and can be as small as the clusters need.
+    """
+
+    structure: Diagonal
+
+    def hyperpriors(self) -> dict[str, Distribution]:
+        return {"log_hyper": self._hyperprior().to_event(1)}
+
+    def _hyperprior(self) -> LogGamma:
+        return LogGamma(np.ones(2 + self.structure.variances), validate_args=False)
+
+    def log_hyperprior(self, hyper: Hyper) -> Array:
+        return self._hyperprior().log_prob(hyper["log_hyper"]).sum()
+
+    def initial(self) -> Hyper:
+        return {"log_hyper": np.log([1.0, 0.1] + [0.1] * self.structure.variances)}
+
+    def _mean_precision(self, g: Array) -> Array:
+        return self.structure.columns / _LEAST_SPREAD * g / (1 + g)
+
+    def prior(self, hyper: Hyper) -> NormalWishart:
+        structure, xp = self.structure, namespace(hyper["log_hyper"])
+        values = xp.exp(hyper["log_hyper"])
+        df = structure.block + _LEAST_ROWS + 10 * structure.columns * values[1]
+        root = structure.from_diagonal(xp.sqrt(df * values[2:]))
+        return NormalWishart(np.zeros(structure.columns), self._mean_precision(values[0]), df, root)
+
+    def tune(self, family: Family, hyper: Hyper, statistics: np.ndarray) -> Hyper:
+        """One EM step on the spread and the variances, then a line search on ``df``."""
+        structure, size, current = self.structure, len(statistics), hyper["log_hyper"]
+        prior = self.prior(hyper)
+        loc, mean_precision, df, root = family.update(prior, statistics)
+        precision, _ = structure.expected(df, root)
+
+        def scored(values: np.ndarray) -> tuple[float, Any]:
+            candidate = {"log_hyper": values}
+            evidence = family.log_evidence(candidate, statistics).sum()
+            return evidence + self.log_hyperprior(candidate), values
+
+        def best(*candidates: tuple[float, Any]) -> tuple[float, Any]:
+            return max(candidates, key=lambda candidate: candidate[0])
+
+        spread = np.sum(loc * structure.times(precision, loc[..., None])[..., 0])
+        spread += np.sum(structure.columns / mean_precision)
+        grid = self._mean_precision(np.exp(_SPREAD_GRID))
+        fit = (size * structure.columns * np.log(grid) - spread * grid) / 2
+        start = current.copy()
+        start[0] = _SPREAD_GRID[np.argmax(fit + LogGamma(1.0).log_prob(_SPREAD_GRID))]
+
+        weight = structure.shared_rows(prior.df) / 2
+        variances = (1 + size * weight) / (1 + weight * structure.diagonal(precision).sum(axis=0))
+        step = np.append([0, 0], np.log(variances) - current[2:])
+        # EM creeps where the prior outweighs the clusters' rows, so a longer stride is tried too.
+        stride = np.clip(size / np.sum(statistics[:, 0] / df), 1, 1 / (np.abs(step).max() + 1e-9))
+        middle = best(*(scored(h) for h in (current, start + step, start + stride * step)))
+
+        unit = np.eye(len(current))[1]
+        below, above = (scored(middle[1] + sign * 0.3 * unit) for sign in (-1, 1))
+        slope, bend = (above[0] - below[0]) / 0.6, (2 * middle[0] - above[0] - below[0]) / 0.09
+        jump = np.clip(slope / max(bend, 1e-9), -1.5, 1.5)
+        return {"log_hyper": best(middle, below, above, scored(middle[1] + jump * unit))[1]}

@@ -1,0 +1,7 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Inference on NumPyro models that hold nonparametric processes."""
+
+from numpyro_nonparam.infer.guide import AutoStickGuide
+from numpyro_nonparam.infer.stick_vi import StickVI
+
+__all__ = ["AutoStickGuide", "StickVI"]

@@ -1,0 +1,158 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The block for a mixture of a conjugate family that nothing else in the model touches."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.distributions import Distribution
+from numpyro.distributions.transforms import biject_to
+
+from numpyro_nonparam.allocations.mixture import Sticks
+from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.search import MOST_COMPONENTS, fit_mixture
+from numpyro_nonparam.infer import factors
+from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
+from numpyro_nonparam.infer.factors import Factor, Fitted
+from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.infer.tracing import rows_of, unwrap
+from numpyro_nonparam.posterior.mixture import ConjugateRows, MixtureSummary, in_use
+
+
+def is_plain(structure: Structure, site: str) -> bool:
+    """Whether a process's site is latent, with the density that the process gave it."""
+    if site not in structure.shapes:
+        return False
+    message = structure.samples[site]
+    return message["scale"] is None and unwrap(message["fn"])[1] is True
+
+
+class ConjugateMixture(Block):
+    """Closed-form passes and moves. Use :meth:`obstacle` first, to see that they are valid."""
+
+    method = "closed form"
+
+    def __init__(self, structure: Structure, name: str) -> None:
+        self.structure, self.name = structure, name
+        self.process = process = structure.run.processes[name]
+        self.sticks, self.atoms = f"{name}/sticks", f"{name}/atoms"
+        self.factors = {self.sticks: Factor(factors.sticks), self.atoms: Factor(factors.atoms, name)}
+        self.hyper = {}
+        if process.family is not None:
+            self.hyper = {key: f"{name}/{key}" for key in process.family.initial_hyper()}
+        self.factors |= dict.fromkeys(self.hyper.values(), Factor(factors.point))
+        values = {id(structure.run.sites[site]["value"]): site for site in structure.shapes}
+        self.concentration = values.get(id(process.concentration))
+        if self.concentration in structure.samples:
+            self.factors[self.concentration] = Factor(factors.normal)
+        self.sites = {*self.factors, *structure.uses[name]}
+
+    def obstacle(self) -> str | None:
+        """Why the closed form would fit some other model than this one, if it would."""
+        structure, uses = self.structure, self.structure.uses[self.name]
+        if self.process.family is None:
+            return "its component is not a conjugate family"
+        allowed = dict.fromkeys(uses, {self.atoms})
+        allowed |= {site: {site} for site in self.factors}
+        allowed[self.atoms] = {self.atoms, *self.hyper.values()}
+        allowed[self.sticks] = {self.sticks} | ({self.concentration} & self.factors.keys())
+        for site in self.factors:
+            if not is_plain(structure, site):
+                return f"{site!r} is conditioned, masked, scaled or reparameterised"
+            if others := structure.readers(site) - self.sites:
+                return f"{min(others)!r} depends on {site!r}"
+        for site, parents in allowed.items():
+            if others := structure.parents[site] - parents:
+                return f"{site!r} depends on the latent {min(others)!r}"
+        return None
+
+    @cached_property
+    def _rows(self) -> Rows:
+        def get(run: Any) -> Any:
+            sites = [run.sites[site] for site in self.structure.uses[self.name]]
+            return run.processes[self.name].family, [rows_of(site) for site in sites]
+
+        family, parts = jax.tree.map(lambda a: np.asarray(a, float), self.structure.constant(get))
+        values, weights = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        return Rows(family, family.encode(values), weights)
+
+    def _weights_prior(self, concentration: float | None = None) -> Sticks:
+        def get(run: Any) -> Any:
+            process = run.processes[self.name]
+            return process.concentration if concentration is None else concentration, process.discount
+
+        value, discount = map(float, self.structure.constant(get))
+        size, symmetric = self.process.num_components, self.process.symmetric
+        return Sticks(np.array([value]), np.zeros(1), discount, size, symmetric)
+
+    def _concentration_prior(self) -> Distribution:
+        return self.structure.constant(lambda run: run.sites[self.concentration]["fn"])
+
+    def fit(self, settings: Settings) -> BlockFit:
+        rows, size, cap = self._rows, self.process.num_components, self.process.truncation
+        if not rows.weights.all():
+            if not rows.weights.any():
+                raise ValueError(f"Every row of {self.name!r} is masked, so there is nothing to fit.")
+            rows = rows.take(np.flatnonzero(rows.weights))
+        if self.concentration is None:
+            sticks = self._weights_prior()
+        else:
+            grid, concentration, log_prior = _quadrature(self._concentration_prior())
+            sticks = replace(self._weights_prior(1.0), concentration=concentration, log_prior=log_prior)
+        sticks = replace(sticks, truncation=None if settings.may_grow and cap is None else size)
+
+        limit = MOST_COMPONENTS if cap is None else max(cap + 2, 24)
+        state, progress, needed = fit_mixture(settings.rng, rows, sticks, settings.stopping, limit=limit)
+        if sticks.truncation is None:
+            if state.size >= MOST_COMPONENTS:
+                report_full(self.name, MOST_COMPONENTS, MOST_COMPONENTS, None)
+            size = size if state.size < size else roomy_size(state.size)
+        elif needed > size - (cap is None or sticks.symmetric and size > 1):
+            report_full(self.name, cap, size, needed)
+
+        family = rows.family
+        statistics = np.pad(state.statistics, ((0, size - state.size), (0, 0)))
+        starts = {site: state.hyper[key] for key, site in self.hyper.items()}
+        starts[self.sticks] = statistics[:, 0]
+        starts[self.atoms] = factors.pack(family.update(family.prior(state.hyper), statistics))
+        if self.concentration is not None:
+            chances = sticks.posterior(state.statistics[:, 0])[0]
+            mean = chances @ grid
+            variance = chances @ (grid - mean) ** 2 + (grid[1] - grid[0]) ** 2 / 12
+            starts[self.concentration] = np.array([mean, np.sqrt(variance)])
+        grown = {self.name: size} if size != self.process.num_components else {}
+        return BlockFit(starts, progress, grown)
+
+    def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
+        rows, concentration = self._rows, None
+        family, counts = rows.family, factors.counts(fitted[self.sticks])
+        if self.concentration is not None:
+            median = factors.normal_parameters(fitted[self.concentration])[0]
+            concentration = float(biject_to(self._concentration_prior().support)(median))
+        sticks = self._weights_prior(concentration)
+        prior = family.prior({key: fitted[site].start for key, site in self.hyper.items()})
+        posteriors = factors.posteriors(fitted[self.atoms], family, prior)
+        order, weights = in_use(counts), sticks.mean_weights(counts)
+        scores = ConjugateRows(rows, prior, posteriors, order, counts, sticks)
+        return {self.name: MixtureSummary(weights[order], scores)}
+
+
+def _quadrature(prior: Distribution) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A grid in unconstrained space, the concentration at each point, and its log prior mass."""
+
+    @jax.jit
+    def evaluate(grid: Any) -> Any:
+        transform = biject_to(prior.support)
+        values = transform(grid)
+        return values, prior.log_prob(values) + transform.log_abs_det_jacobian(grid, values)
+
+    grid = np.linspace(-20, 20, 8001)
+    values, log_density = (np.asarray(array, float) for array in evaluate(grid))
+    if np.any(values[np.isfinite(log_density)] <= 0):
+        raise ValueError("The prior of `concentration` allows values that are not positive.")
+    likely = np.flatnonzero(log_density > np.nanmax(log_density) - 200)
+    kept = slice(max(likely[0] - 1, 0), likely[-1] + 2, 1 + len(likely) // 300)
+    # The prior's mass outside the grid is lost, which can only lower the bound.
+    return grid[kept], values[kept], log_density[kept] + np.log(grid[kept][1] - grid[kept][0])

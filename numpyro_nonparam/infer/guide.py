@@ -1,0 +1,220 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The autoguide."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from numpyro import handlers
+from numpyro.distributions.transforms import biject_to
+from numpyro.infer.autoguide import AutoGuide
+
+from numpyro_nonparam.engine.progress import Stopping
+from numpyro_nonparam.infer.block import Settings
+from numpyro_nonparam.infer.factors import Fitted
+from numpyro_nonparam.infer.plan import Fit, Plan, seeded
+from numpyro_nonparam.infer.proposal import Proposal
+from numpyro_nonparam.infer.tracing import AllRows, placeholder
+from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.posterior import Posterior
+
+_QUANTILE_DRAWS = 2000
+
+
+class AutoStickGuide(AutoGuide):
+    """
+    A guide for models with nonparametric processes, for stock :class:`~numpyro.infer.SVI`.
+
+    Gradient steps cannot add or remove a cluster. So whenever SVI asks for initial parameters, the
+    guide first fits the model to that data as :class:`StickVI` would, and starts from the result.
+    Its parameters are in units of the posterior's width, so no learning rate has to suit the
+    data's units. They hold the whole fit: one guide may be fitted to several data sets in turn.
+
+    Conjugate components and sticks get their exact conjugate factors. Every other latent site gets
+    independent normals in unconstrained space.
+
+    :param model: a NumPyro model.
+    :param prefix: part of the name of each ``param`` site.
+    :param other_guide: a stock autoguide class, such as ``AutoMultivariateNormal``, or a function
+        from a model to a guide, for the latent sites that belong to no process.
+    :param create_plates: as for any autoguide. The model's own subsampling plates need none.
+
+    >>> from numpyro.infer import SVI, Trace_ELBO
+    >>> from numpyro_nonparam import models
+    >>> y = np.random.default_rng(0).normal(np.repeat([-5.0, 5.0], 50))
+    >>> model = models.mixture(y)
+    >>> guide = AutoStickGuide(model)
+    >>> svi = SVI(model, guide, numpyro.optim.Adam(0.01), Trace_ELBO())
+    >>> params = svi.run(jax.random.key(0), 100, y, progress_bar=False).params
+    >>> Posterior.from_svi(guide, params, y)["mix"].num_clusters
+    2
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        prefix: str = "auto",
+        other_guide: Callable[[Any], Any] | None = None,
+        create_plates: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(model, prefix=prefix, create_plates=create_plates)
+        self._make_other, self._other = other_guide, None
+        self._plan: Plan | None = None
+        self._fit: Fit | None = None
+
+    def _adopt(self, plan: Plan, fit: Fit | None = None) -> None:
+        self._plan, self._fit = plan, fit
+        self.prototype_trace = plan.structure.run.sites
+        self._factors = dict(plan.factors)
+        if self._make_other is not None:
+            processes = tuple(f"{name}/" for name in plan.structure.run.processes)
+            self._others = [
+                name
+                for name, factor in plan.factors.items()
+                if factor.axis is not None and not name.startswith(processes)
+            ]
+            self._factors = {k: v for k, v in plan.factors.items() if k not in self._others}
+
+    def _names(self, site: str) -> Fitted:
+        return Fitted(f"{site}_{self.prefix}_start", f"{site}_{self.prefix}_step")
+
+    def _initial_params(self, fit: Fit) -> dict[str, Any]:
+        params = dict(fit.params)
+        for site in self._factors:
+            names, start = self._names(site), fit.starts[site]
+            params |= {names.start: start, names.step: np.zeros_like(start)}
+        return params
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
+        fresh = self._plan is None
+        if fresh:
+            with jax.core.eval_context():
+                self._adopt(Plan(self.model, args, kwargs))
+        initial: dict[str, Any] = {}
+
+        # NumPyro calls this only for a parameter that has no value yet. So every new run of SVI
+        # fits its own data, and nothing else does.
+        def initialize(name: str, rng_key: Array) -> Array:
+            if not initial:
+                with jax.core.eval_context():
+                    plan = self._plan if fresh else Plan(self.model, args, kwargs)
+                    assert plan is not None
+                    fit = plan.fit(Settings(seeded(rng_key), Stopping(), may_grow=False))
+                self._adopt(plan, fit)
+                initial.update(self._initial_params(fit))
+            return initial[name]
+
+        fitted = {}
+        for site in list(self._factors):
+            start, step = (numpyro.param(n, partial(initialize, n)) for n in self._names(site))
+            if isinstance(start, jax.core.Tracer):
+                start = jax.lax.stop_gradient(start)
+            fitted[site] = Fitted(start, step)
+
+        given: dict[str, Array] = {}
+        with handlers.trace() as earlier:
+            if self.create_plates is not None:
+                self.create_plates(*args, **kwargs)
+            if self._make_other is not None and self._others:
+                given = self._other_guide()(*args, **kwargs)
+        plates = {name: site for name, site in earlier.items() if site["type"] == "plate"}
+        with Proposal(self._factors, fitted, given, plates, initial) as drawn:
+            self.model(*args, **kwargs)
+        return given | drawn
+
+    def _other_guide(self) -> Any:
+        if self._other is None:
+            assert self._make_other is not None and self._plan is not None
+            structure = self._plan.structure
+            own = {name: placeholder(structure.samples[name]) for name in self._factors if name in structure.shapes}
+            hidden = [name for name, site in structure.run.sites.items() if name in own or site["type"] == "deterministic"]
+            model = handlers.block(handlers.substitute(self.model, own), hide=hidden)
+            self._other = self._make_other(model)
+        return self._other
+
+    def _require_plan(self) -> Plan:
+        if self._plan is None:
+            raise RuntimeError("The guide has not seen any data yet. Run SVI with it first.")
+        return self._plan
+
+    def explain(self) -> str:
+        """Which way each latent site is fitted, and why."""
+        lines = []
+        for block in self._require_plan().blocks:
+            for site, factor in block.factors.items():
+                if factor.build is not None:
+                    lines.append(f"{site}: {block.method if site in self._factors else 'other_guide'}")
+        return "\n".join(lines)
+
+    def posterior(self, params: dict[str, Any], /, *args: Any, **kwargs: Any) -> Posterior:
+        """The same as :meth:`Posterior.from_svi`."""
+        plan = Plan(self.model, args, kwargs)
+        if self._plan is None:
+            self._adopt(plan)
+        return self._posterior(params, plan)
+
+    def _posterior(self, params: dict[str, Any], plan: Plan) -> Posterior:
+        missing = [name for site in self._factors for name in self._names(site) if name not in params]
+        if missing:
+            raise ValueError(f"`params` lacks {missing[0]!r}, so it is not from this guide.")
+        fitted = {site: Fitted(*(params[n] for n in self._names(site))) for site in self._factors}
+        if self._other is not None:
+            fitted |= self._other_marginals(params)
+        return Posterior(
+            self.model,
+            lambda *args, **kwargs: Plan(self.model, args, kwargs).summaries(fitted, params),
+            plan.summaries(fitted, params),
+            converged=self._fit is None or self._fit.converged,
+            guide=self,
+            params=params,
+            losses=None if self._fit is None else self._fit.losses,
+        )
+
+    def _other_marginals(self, params: dict[str, Any]) -> dict[str, Fitted]:
+        """Normal stand-ins for the other guide's marginals, which is all that summaries use."""
+        draws = self.sample_posterior(jax.random.key(0), params, sample_shape=(200,))
+        structure, marginals = self._require_plan().structure, {}
+        for name in self._others:
+            support = structure.constant(lambda run, name=name: run.sites[name]["fn"].support)
+            values = np.asarray(biject_to(support).inv(draws[name]))
+            start = np.stack([values.mean(axis=0), values.std(axis=0)])
+            marginals[name] = Fitted(start, np.zeros_like(start))
+        return marginals
+
+    def sample_posterior(
+        self,
+        rng_key: Array,
+        params: dict[str, Any],
+        *args: Any,
+        sample_shape: tuple[int, ...] = (),
+        **kwargs: Any,
+    ) -> dict[str, Array]:
+        """Draw the latent and deterministic sites. Without arguments, the fitted ones are used."""
+        if not (args or kwargs):
+            _, args, kwargs, _ = self._require_plan().structure.call
+
+        def draw(key: Array) -> dict[str, Array]:
+            is_batch = self._plan is not None and self._plan.structure.call.is_batch
+            with handlers.block(), handlers.seed(rng_seed=key), AllRows(is_batch):
+                with handlers.substitute(data=params):
+                    values = self(*args, **kwargs)
+                    model = handlers.substitute(self.model, values)
+                    sites = handlers.trace(model).get_trace(*args, **kwargs)
+            return values | {k: s["value"] for k, s in sites.items() if s["type"] == "deterministic"}
+
+        draws = jax.jit(jax.vmap(draw))(jax.random.split(rng_key, math.prod(sample_shape)))
+        return jax.tree.map(lambda value: value.reshape(*sample_shape, *value.shape[1:]), draws)
+
+    def quantiles(self, params: dict[str, Any], quantiles: Any) -> dict[str, Array]:
+        """Marginal quantiles of each site, estimated from 2,000 draws."""
+        draws = self.sample_posterior(jax.random.key(0), params, sample_shape=(_QUANTILE_DRAWS,))
+        return {name: np.quantile(value, quantiles, axis=0) for name, value in draws.items()}
+
+    def median(self, params: dict[str, Any]) -> dict[str, Array]:
+        """The marginal median of each site, estimated from 2,000 draws."""
+        return self.quantiles(params, 0.5)

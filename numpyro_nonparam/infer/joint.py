@@ -1,0 +1,186 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The part of a model that has no closed form, as a function of one unconstrained vector."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from numpyro.distributions.transforms import biject_to
+
+from numpyro_nonparam.allocations.mixture import beta_parameters, expected_log_weights, log_marginal
+from numpyro_nonparam.engine.slots import Evaluation, Labels, Objective
+from numpyro_nonparam.infer.mixture_terms import Rerun
+from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.infer.tracing import (
+    Run,
+    Site,
+    execute,
+    placeholder,
+    site_log_prob,
+    support_of,
+    unwrap,
+)
+from numpyro_nonparam.ops.arrays import Array, normalize
+
+FLOOR = -1e25
+"""Stands for the log of zero where an infinity would spoil a sum."""
+
+_MOST_DRAWS = 32
+
+
+class Joint:
+    """
+    :param solved: sample sites that other blocks account for.
+    :param mixtures: the terms of each mixture among the rest.
+    """
+
+    def __init__(self, structure: Structure, solved: set[str], mixtures: list[Any]) -> None:
+        self.structure, self.mixtures = structure, mixtures
+        summed = {site for mixture in mixtures for site in (mixture.sticks, *mixture.labels)}
+        in_mixtures = {site for mixture in mixtures for site in mixture.sites}
+        self.densities = [n for n in structure.samples if n not in solved | summed | in_mixtures]
+        self.size = 0
+        self.coordinates: dict[str, Any] = {}
+        """For each latent or ``param`` site, the positions in the vector of its values."""
+        for name in structure.run.free:
+            if name not in solved | summed:
+                transform = biject_to(support_of(structure.run.sites[name]))
+                self.coordinates[name] = jax.tree.map(
+                    lambda value: self._allot(transform.inverse_shape(value.shape)),  # noqa: B023
+                    structure.shapes[name],
+                )
+        self.latents = [name for name in self.coordinates if name in structure.samples]
+        self.is_random = np.zeros(self.size, bool)
+        for name in self.latents:
+            self.is_random[self.coordinates[name]] = True
+
+    def _allot(self, shape: tuple[int, ...]) -> np.ndarray:
+        start, self.size = self.size, self.size + math.prod(shape)
+        return np.arange(start, self.size).reshape(shape)
+
+    def slot_coordinates(self, mixture: Any) -> np.ndarray:
+        """For each slot, the coordinates that seem to be its component's parameters."""
+        columns = [np.zeros((mixture.size, 0), int)]
+        for name in self.coordinates.keys() & mixture.parents:
+            for positions in jax.tree.leaves(self.coordinates[name]):
+                site = self.structure.run.sites[name]
+                axis = max(len(site["fn"].batch_shape) - 1, 0) if name in self.latents else 0
+                if positions.shape[axis : axis + 1] == (mixture.size,):
+                    columns.append(np.moveaxis(positions, axis, 0).reshape(mixture.size, -1))
+        return np.sort(np.concatenate(columns, axis=1), axis=1)
+
+    def constrain(self, site: Site, vector: Array) -> tuple[Any, Array]:
+        """A site's value at a vector, and the log Jacobian if it is latent."""
+        transform = biject_to(support_of(site))
+
+        def read(positions: np.ndarray) -> Array:
+            start = positions.flat[0] if positions.size else 0
+            return vector[start : start + positions.size].reshape(positions.shape)
+
+        free = jax.tree.map(read, self.coordinates[site["name"]])
+        value = jax.tree.map(transform, free)
+        if site["type"] == "param":
+            return value, 0.0
+        return value, transform.log_abs_det_jacobian(free, value).sum()
+
+    def run(self, vector: Array) -> tuple[Run, Rerun, Array]:
+        """The model's run at a vector, a way to repeat it with labels set, and the log Jacobian."""
+        values, log_jacobians = {}, []
+
+        def choose(site: Site) -> Any:
+            if site["name"] not in values:
+                if site["name"] in self.coordinates:
+                    values[site["name"]], log_jacobian = self.constrain(site, vector)
+                    log_jacobians.append(log_jacobian)
+                else:
+                    values[site["name"]] = jax.tree.map(jnp.asarray, placeholder(site))
+            return values[site["name"]]
+
+        def rerun(labels: dict[str, Array]) -> Run:
+            return execute(self.structure.call, lambda site: (values | labels)[site["name"]])
+
+        return execute(self.structure.call, choose), rerun, sum(log_jacobians)
+
+    @cached_property
+    def noise(self) -> np.ndarray:
+        """
+        Fixed draws of +1 and -1, which make the bound a deterministic function.
+
+        They are columns of a Hadamard matrix, and their negatives, so they integrate cubics exactly
+        among up to 16 coordinates. Every slot gets the same ones, so swapping slots changes nothing.
+        """
+        columns, used = np.full(self.size, -1), 0
+        for slots in map(self.slot_coordinates, self.mixtures):
+            columns[slots] = used + np.arange(slots.shape[1])
+            used += slots.shape[1]
+        others = np.flatnonzero((columns < 0) & self.is_random)
+        columns[others] = used + np.arange(len(others))
+        width = min(2 ** max(int(columns.max()).bit_length(), 1), _MOST_DRAWS // 2)
+        signs = np.random.default_rng(0).choice([-1, 1], (width, columns.max() + 1))
+        signs[:, :width] = scipy.linalg.hadamard(width)[:, : signs.shape[1]]
+        return np.concatenate([signs, -signs])[:, columns] * self.is_random.astype(float)
+
+    def objective(self, indices: list[np.ndarray | None], weights: list[np.ndarray]) -> Objective:
+        """The bound on the given rows of each mixture. Its long sums are made in float64."""
+
+        def one_draw(vector: Array, given: Any, held: Array) -> tuple[Array, Any]:
+            run, rerun, rest = self.run(vector)
+            rest += sum(site_log_prob(run.sites[name]).sum() for name in self.densities)
+            total, rows, sticks = rest, [], []
+            for mixture, index, weight, (shares, active, counts) in zip(
+                self.mixtures, indices, weights, given, strict=True
+            ):
+                log_likelihoods, log_weights = mixture.terms(run, rerun, index)
+                if mixture.sticks is not None:
+                    prior = beta_parameters(unwrap(run.sites[mixture.sticks]["fn"])[0])
+                    total += log_marginal(*prior, counts)
+                    # At the optimal counts these add nothing to the gradient, only to compile time.
+                    expected = expected_log_weights(*jax.lax.stop_gradient(prior), counts)
+                    log_weights = expected[:, None]
+                    sticks.append((*prior, expected))
+                # The floor keeps a row that no component supports from hiding all differences.
+                logits = jnp.maximum(log_likelihoods + log_weights, FLOOR)
+                logits = jnp.where(active[:, None], logits, 2 * FLOOR)
+                free, evidence = normalize(jax.lax.stop_gradient(logits))
+                shares = jnp.where(held, shares, free * active[:, None])
+                fit = (shares * logits).sum(axis=0)
+                total += (weight * fit).sum()
+                rows.append((shares, jnp.where(held, fit, evidence)))
+            return total, (rows, (rest, sticks))
+
+        @jax.jit
+        @jax.default_matmul_precision("highest")
+        def evaluate(point: Array, given: Any, held: Array) -> Any:
+            loc, scale = point[0], jnp.exp(point[1])
+
+            def add(sums: Any, noise: Array) -> Any:
+                differentiate = jax.grad(one_draw, has_aux=True)
+                gradient, (rows, small) = differentiate(loc + scale * noise, given, held)
+                gradient = jnp.stack([gradient, gradient * scale * noise])
+                return jax.tree.map(jnp.add, sums, (gradient, rows)), small
+
+            rows = [(jnp.zeros_like(shares), jnp.zeros_like(shares[0])) for shares, *_ in given]
+            sums, small = jax.lax.scan(add, (jnp.zeros_like(point), rows), self.noise)
+            return jax.tree.map(lambda total: total / len(self.noise), sums), small
+
+        def objective(point: np.ndarray, labels: list[Labels], held: bool) -> Evaluation:
+            counts = [ls.shares @ weight for ls, weight in zip(labels, weights, strict=True)]
+            given = [(ls.shares, ls.active, count) for ls, count in zip(labels, counts, strict=True)]
+            found = jax.tree.map(lambda a: np.asarray(a, float), evaluate(point, given, held))
+            (gradient, rows), (rest, sticks) = found
+            entropy = (point[1] + math.log(2 * math.pi * math.e) / 2) @ self.is_random
+            with np.errstate(all="ignore"):
+                value = rest.mean() + entropy + sum(w @ e for w, (_, e) in zip(weights, rows, strict=True))
+                summed = [c for c, m in zip(counts, self.mixtures, strict=True) if m.sticks]
+                for count, (taken, left, expected) in zip(summed, sticks, strict=True):
+                    value += np.mean(log_marginal(taken, left, count) - expected @ count)
+            if not (np.isfinite(value) and np.isfinite(gradient).all()):
+                value = -np.inf
+            labels = [Labels(s, old.active, e) for (s, e), old in zip(rows, labels, strict=True)]
+            return Evaluation(float(value), gradient + np.outer([0, 1], self.is_random), labels)
+
+        return objective

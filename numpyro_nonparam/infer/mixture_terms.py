@@ -1,0 +1,129 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The rows-by-components terms of a mixture, read from runs of the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_nonparam.distributions import LogitBeta, StickWeights
+from numpyro_nonparam.infer.conjugate_mixture import is_plain
+from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.infer.tracing import Run, rows_of, site_log_prob, unwrap
+from numpyro_nonparam.ops.arrays import Array, namespace
+from numpyro_nonparam.processes.mixture import check_support
+
+Rerun = Callable[[dict[str, Array]], Run]
+"""Runs the model again at the same latent values, with these label sites set."""
+
+
+class ProcessTerms:
+    """A ``DPMixture``, whose labels are already summed out."""
+
+    labels: tuple[str, ...] = ()
+
+    def __init__(self, structure: Structure, name: str) -> None:
+        self.structure, self.name = structure, name
+        self.process = process = structure.run.processes[name]
+        self.size, self.truncation = process.num_components, process.truncation
+        self.sites = structure.uses[name]
+        sticks = f"{name}/sticks"
+        # Sticks that only weigh the components can be integrated out, given the counts.
+        self.sticks = sticks if is_plain(structure, sticks) and not structure.readers(sticks) else None
+        self.parents = frozenset().union(*(structure.parents[site] for site in self.sites))
+
+    def rows(self, run: Run) -> tuple[Array, Array]:
+        """The rows as a table, and their weights."""
+        values, weights = zip(*(rows_of(run.sites[site]) for site in self.sites), strict=True)
+        xp = namespace(*values, *weights)
+        return xp.concatenate([v.reshape(len(v), -1) for v in values]), xp.concatenate(weights)
+
+    def terms(self, run: Run, rerun: Rerun, index: Array | None) -> tuple[Array, Array]:
+        """The log-likelihoods ``(K, rows)`` of the rows in ``index``, and their log weights."""
+        process = run.processes[self.name]
+        log_weights = process.log_weights[:, None]
+        if not process.batch_shape:
+            values = self.rows(run)[0].reshape(-1, *process.event_shape)
+            return process.component_log_probs(values if index is None else values[index]).T, log_weights
+        parts = [process.component_log_probs(run.sites[site]["value"]) for site in self.sites]
+        log_likelihoods = jnp.concatenate([part.reshape(-1, self.size) for part in parts]).T
+        return log_likelihoods[:, slice(None) if index is None else index], log_weights
+
+    def atoms(self, run: Run) -> dict[str, Array]:
+        """The component's own sites; or, if it came ready, its arguments."""
+        plate = f"{self.name}/components"
+        own = {
+            name.removeprefix(f"{self.name}/"): site["value"]
+            for name, site in run.sites.items()
+            if site["type"] in ("sample", "deterministic")
+            and name.startswith(f"{self.name}/")
+            and name != f"{self.name}/atoms"
+            and any(frame.name == plate for frame in site["cond_indep_stack"])
+        }
+        if own:
+            return own
+        arguments = unwrap(run.processes[self.name].component)[0].get_args()
+        return _by_component(arguments | {n: run.sites[n]["value"] for n in self.parents}, self.size)
+
+
+class LabelTerms:
+    """A mixture written by hand: a site of stick weights, and a discrete label for each row."""
+
+    sticks = None
+
+    def __init__(self, structure: Structure, label: str) -> None:
+        self.structure, self.labels = structure, (label,)
+        site = structure.samples[label]
+        priors = [
+            name
+            for name in structure.parents[label] & structure.samples.keys()
+            if isinstance(unwrap(structure.samples[name]["fn"])[0], StickWeights | LogitBeta)
+        ]
+        frames = site["cond_indep_stack"]
+        self.sites = [label, *(name for name in structure.samples if name in structure.readers(label))]
+        if not (priors and site["fn"].has_enumerate_support and len(site["fn"].shape()) == len(frames) == 1):
+            raise ValueError(
+                f"The latent site {label!r} is discrete. Only labels drawn from stick-breaking "
+                "weights, in one plate over the rows, can be summed out."
+            )
+        for name in self.sites[1:]:
+            reader = structure.samples[name]
+            if frames[0] not in reader["cond_indep_stack"] or not reader["is_observed"]:
+                raise ValueError(
+                    f"{name!r} depends on the label {label!r}, so it must be observed, and inside "
+                    f"the plate {frames[0].name!r}."
+                )
+        self.name = min(priors).removesuffix("_logits")
+        self.shape = site["fn"].shape()
+        self.size = self.truncation = len(jax.eval_shape(lambda: site["fn"].enumerate_support(False)))
+        self.parents = frozenset().union(*(structure.parents[n] for n in self.sites[1:])) - {label}
+
+    def rows(self, run: Run) -> tuple[Array, Array]:
+        columns = []
+        for name in self.sites[1:]:
+            fn, value = run.sites[name]["fn"], run.sites[name]["value"]
+            if not isinstance(value, jax.core.Tracer):
+                value = check_support(fn, value, name)
+            value = namespace(value).moveaxis(value, -1 - fn.event_dim, 0)
+            columns.append(value.reshape(len(value), -1))
+        return namespace(*columns).concatenate(columns, axis=1), np.ones(self.shape)
+
+    def terms(self, run: Run, rerun: Rerun, index: Array | None) -> tuple[Array, Array]:
+        def given(label: Array) -> tuple[Array, Array]:
+            sites = rerun({self.labels[0]: jnp.full(self.shape, label)}).sites
+            log_weights, *rest = (
+                site_log_prob(sites[name]).reshape(-1, *self.shape).sum(0) for name in self.sites
+            )
+            return sum(rest), log_weights
+
+        rows = slice(None) if index is None else index
+        return jax.tree.map(lambda terms: terms[:, rows], jax.vmap(given)(jnp.arange(self.size)))
+
+    def atoms(self, run: Run) -> dict[str, Array]:
+        return _by_component({name: run.sites[name]["value"] for name in self.parents}, self.size)
+
+
+def _by_component(values: dict[str, Any], size: int) -> dict[str, Array]:
+    return {name: value for name, value in values.items() if np.shape(value)[:1] == (size,)}

@@ -1,0 +1,89 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Dividing a model into blocks, and fitting and summarising them together."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_nonparam.infer.block import Block, Settings
+from numpyro_nonparam.infer.conjugate_mixture import ConjugateMixture
+from numpyro_nonparam.infer.factors import Factor, Fitted
+from numpyro_nonparam.infer.gradient_block import GradientBlock
+from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.processes import DPMixture
+
+CLOSED_FORMS: dict[type, Callable[[Structure, str], Any]] = {DPMixture: ConjugateMixture}
+"""The block to try first for each kind of process. Its ``obstacle()`` says if it is invalid."""
+
+
+class Fit(NamedTuple):
+    starts: dict[str, np.ndarray]
+    params: dict[str, Any]
+    sizes: dict[str, int]
+    losses: np.ndarray
+    converged: bool
+
+
+class Plan:
+    """Each process with a valid closed form is a block. All the rest is one block more."""
+
+    def __init__(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> None:
+        self.structure = structure = Structure(model, args, kwargs)
+        _refuse_unfittable(structure)
+        self.blocks: list[Block] = []
+        obstacles = {}
+        for name, process in structure.run.processes.items():
+            kind = next(kind for kind in type(process).__mro__ if kind in CLOSED_FORMS)
+            block = CLOSED_FORMS[kind](structure, name)
+            if obstacle := block.obstacle():
+                obstacles[name] = obstacle
+            else:
+                self.blocks.append(block)
+        solved = {site for block in self.blocks for site in block.sites}
+        if structure.shapes.keys() - solved:
+            self.blocks.append(GradientBlock(structure, solved, obstacles))
+        self.factors: dict[str, Factor] = {}
+        for block in self.blocks:
+            self.factors |= block.factors
+
+    def fit(self, settings: Settings) -> Fit:
+        # The blocks are independent, so their bounds add. A finished block keeps its last value.
+        fits = [block.fit(settings) for block in self.blocks]
+        steps = max(len(fit.progress.bounds) for fit in fits)
+        bounds = [np.pad(f.progress.bounds, (0, steps - len(f.progress.bounds)), "edge") for f in fits]
+        return Fit(
+            {site: start for fit in fits for site, start in fit.starts.items()},
+            {name: value for fit in fits for name, value in fit.params.items()},
+            {name: size for fit in fits for name, size in fit.sizes.items()},
+            -np.sum(bounds, axis=0),
+            all(fit.progress.converged for fit in fits) and not self.structure.call.is_batch,
+        )
+
+    def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
+        fitted = jax.tree.map(lambda array: np.asarray(array, float), fitted)
+        return {k: v for block in self.blocks for k, v in block.summaries(fitted, params).items()}
+
+
+def seeded(rng_key: Any) -> np.random.Generator:
+    """A NumPy generator that a JAX key determines."""
+    if isinstance(rng_key, jax.core.Tracer):
+        return np.random.default_rng(0)
+    return np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
+
+
+def _refuse_unfittable(structure: Structure) -> None:
+    if not any(site["is_observed"] for site in structure.samples.values()):
+        raise ValueError(
+            "The model observes nothing with these arguments, so there is nothing to fit. Pass the "
+            "data. To simulate from a fit, use the guide that was fitted."
+        )
+    if not structure.shapes:
+        raise ValueError("The model has no latent sites, so there is nothing to fit.")
+    for name, uses in structure.uses.items():
+        if not uses:
+            raise ValueError(
+                f"No site has {name!r} as its distribution, so its rows cannot be found. Use "
+                "`numpyro.sample(name, mix, obs=y)`, transforming the data and not the mixture."
+            )

@@ -1,0 +1,91 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A mixture's summary where there is no closed form: averages over draws from its factors."""
+
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from numpyro.distributions.transforms import biject_to
+
+from numpyro_nonparam.allocations.mixture import beta_parameters, log_mean_weights
+from numpyro_nonparam.infer.factors import Fitted, normal_parameters
+from numpyro_nonparam.infer.joint import FLOOR, Joint
+from numpyro_nonparam.infer.tracing import support_of, unwrap
+from numpyro_nonparam.ops.arrays import Array, normalize
+from numpyro_nonparam.ops.special import logsumexp
+from numpyro_nonparam.posterior.mixture import in_use
+
+_DRAWS = 64
+
+
+class SampledRows:
+    def __init__(
+        self,
+        joint: Joint,
+        mixture: Any,
+        counts: np.ndarray,
+        fitted: dict[str, Fitted],
+        params: dict[str, Any],
+    ) -> None:
+        self.joint, self.mixture, self.counts = joint, mixture, counts
+        self.order = in_use(counts)
+        loc, scale = np.zeros((2, joint.size))
+        structure = joint.structure
+        needed = mixture.parents.union(*(structure.parents[site] for site in mixture.labels))
+        for name, positions in joint.coordinates.items():
+            if name not in joint.latents:
+                support = structure.constant(lambda run: support_of(run.sites[name]))  # noqa: B023
+                for index, leaf in zip(*map(jax.tree.leaves, (positions, params[name])), strict=True):
+                    loc[index] = biject_to(support).inv(leaf)
+            elif fitted[name].start.shape[1:] == positions.shape:
+                loc[positions], scale[positions] = normal_parameters(fitted[name])
+            elif name in needed:
+                raise ValueError(
+                    f"{mixture.name!r} depends on {name!r}, which was fitted for other rows, so it "
+                    "cannot score these."
+                )
+        # Each coordinate visits every one of its quantiles, in pairs that cancel.
+        quantiles = scipy.special.ndtri((np.arange(_DRAWS // 2) + 0.5) / _DRAWS)
+        quantiles /= np.sqrt(np.mean(quantiles**2))
+        rng, shape = np.random.default_rng(0), (_DRAWS // 2, joint.size)
+        noise = rng.permuted(quantiles[:, None] * rng.choice([-1, 1], shape), axis=0)
+        self.vectors = loc + scale * np.concatenate([noise, -noise])
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.counts[self.order]
+
+    def atoms(self) -> dict[str, np.ndarray]:
+        draws = jax.jit(jax.vmap(lambda v: self.mixture.atoms(self.joint.run(v)[0])))(self.vectors)
+        return {name: np.asarray(value, float)[:, self.order].mean(axis=0) for name, value in draws.items()}
+
+    @cached_property
+    def _rows(self) -> tuple[np.ndarray, np.ndarray]:
+        def add(totals: Any, vector: Array) -> tuple[Any, None]:
+            run, rerun, _ = self.joint.run(vector)
+            log_likelihoods, log_weights = self.mixture.terms(run, rerun, None)
+            if self.mixture.sticks is not None:
+                prior = beta_parameters(unwrap(run.sites[self.mixture.sticks]["fn"])[0])
+                log_weights = log_mean_weights(*prior, self.counts)[:, None]
+            logits = log_likelihoods + log_weights
+            probs = normalize(jnp.maximum(logits[self.order], FLOOR))[0]
+            log_density = logsumexp(jnp.where(jnp.isnan(logits), -jnp.inf, logits).T)
+            return (totals[0] + probs, jnp.logaddexp(totals[1], log_density)), None
+
+        rows = len(self.joint.structure.constant(self.mixture.rows)[1])
+        start = np.zeros((len(self.order), rows)), np.full(rows, -np.inf)
+        totals = jax.jit(lambda vectors: jax.lax.scan(add, start, vectors)[0])(self.vectors)
+        probs, log_density = (np.asarray(total, float) for total in totals)
+        return probs.T / _DRAWS, log_density - np.log(_DRAWS)
+
+    def probs(self) -> np.ndarray:
+        return self._rows[0]
+
+    def labels(self) -> np.ndarray:
+        return self._rows[0].argmax(axis=1)
+
+    def log_density(self) -> np.ndarray:
+        return self._rows[1]

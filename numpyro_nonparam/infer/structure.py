@@ -1,0 +1,117 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reading a model's structure, once for every kind of inference, without compiling anything."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from numpyro.ops.provenance import eval_provenance
+
+from numpyro_nonparam.infer.tracing import (
+    Call,
+    Run,
+    Site,
+    execute,
+    owner,
+    placeholder,
+    rows_of,
+    site_log_prob,
+    unwrap,
+)
+
+T = TypeVar("T")
+
+
+class Structure:
+    """
+    A model's sites and processes, and which latent values each site's density depends on.
+
+    Dependence is read from the traced computation, so it misses nothing: an extra ``factor``, or
+    an atom used elsewhere, always shows.
+    """
+
+    def __init__(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> None:
+        self.call = Call(model, args, kwargs)
+        try:
+            self._read()
+        except (ValueError, TypeError) as error:
+            # A plate may stand for more rows than the arguments hold. Then they are a minibatch.
+            self.call = self.call._replace(is_batch=True)
+            try:
+                self._read()
+            except (ValueError, TypeError):
+                raise error from None
+
+    def _read(self) -> None:
+        def read() -> dict[str, Any]:
+            self.run = execute(self.call, lambda site: jax.tree.map(_traced, placeholder(site)))
+            return {name: self.run.sites[name]["value"] for name in self.run.free}
+
+        self.shapes = jax.eval_shape(read)
+        processes = self.run.processes
+        self.uses: dict[str, list[str]] = {name: [] for name in processes}
+        """For each process, the sites that have it as their distribution."""
+        for name, site in self.samples.items():
+            if (process := owner(site["fn"], processes)) is not None:
+                self.uses[process].append(name)
+
+        def densities(**values: Any) -> Any:
+            run = execute(self.call, lambda site: values[site["name"]])
+            return {name: _density_inputs(run, name) for name in self.samples}
+
+        self.parents: dict[str, frozenset[str]] = {
+            name: frozenset().union(*jax.tree.leaves(found))
+            for name, found in eval_provenance(densities, **self.shapes).items()
+        }
+        """
+        The latent and ``param`` sites that each sample site's density depends on. For a site that
+        a process is the distribution of, these leave out the process's weights.
+        """
+
+    @property
+    def samples(self) -> dict[str, Site]:
+        """The sample sites. Their traced values are good only for their shapes."""
+        return {name: site for name, site in self.run.sites.items() if site["type"] == "sample"}
+
+    def readers(self, latent: str) -> set[str]:
+        """The other sites whose densities depend on a latent site."""
+        return {name for name, parents in self.parents.items() if latent in parents} - {latent}
+
+    def constant(self, get: Callable[[Run], T]) -> T:
+        """Something from the model, in concrete arrays. Latent values are placeholders."""
+        found = get(self.run)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(found)):
+            found = get(self._eager_run)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(found)):
+            raise ValueError(
+                "The fit reads the data, so it cannot start under `jit` or `vmap`. Call "
+                "`svi.init` or `run` outside them; `svi.update` may then be transformed."
+            )
+        return found
+
+    @cached_property
+    def _eager_run(self) -> Run:
+        return execute(self.call, placeholder)
+
+
+def _traced(value: Any) -> Any:
+    """The value as a tracer, so that what follows from it is traced and not computed."""
+    return jax.lax.stop_gradient(jnp.asarray(value)) + jnp.zeros((), jnp.result_type(value))
+
+
+def _density_inputs(run: Run, name: str) -> Any:
+    site = run.sites[name]
+    process = run.processes.get(owner(site["fn"], run.processes))  # type: ignore[arg-type]
+    if process is not None:
+        values, weights = rows_of(site)
+        # Constants depend on nothing, and data can be large.
+        traced = [leaf for leaf in (values, weights) if isinstance(leaf, jax.core.Tracer)]
+        if process.family is not None:
+            return traced, jax.tree.leaves(process.component)
+        return traced, process.component_log_probs(site["value"])
+    if type(unwrap(site["fn"])[0]).__module__.startswith("numpyro_nonparam."):
+        # Our own distributions keep all their arrays in their pytrees, which is quicker to trace.
+        return jax.tree.leaves((site["fn"], site["value"], site["scale"]))
+    return site_log_prob(site)

@@ -1,0 +1,182 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Running a model at chosen latent values, unseen by the caller's handlers."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions import (
+    Distribution,
+    ExpandedDistribution,
+    Independent,
+    MaskedDistribution,
+    constraints,
+)
+from numpyro.distributions.transforms import biject_to
+from numpyro.primitives import Messenger
+
+from numpyro_nonparam.ops.arrays import Array, namespace
+from numpyro_nonparam.processes.messages import announced_name
+
+Site = dict[str, Any]
+
+
+class Call(NamedTuple):
+    """A model with its arguments."""
+
+    model: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_batch: bool = False
+    """Whether the arguments hold one minibatch, which is then read as if it were all the data."""
+
+
+class Run(NamedTuple):
+    """One execution of a model."""
+
+    sites: dict[str, Site]
+    processes: dict[str, Any]
+    free: list[str]
+    """The latent and ``param`` sites whose values were chosen, in order."""
+    subsampled: bool
+
+
+def execute(call: Call, choose: Callable[[Site], Any]) -> Run:
+    """Run the model on all its rows, with ``choose(site)`` at each latent and ``param`` site."""
+    with jax.core.eval_context():
+        key = jax.random.wrap_key_data(np.zeros(2, np.uint32), impl="threefry2x32")
+    chooser = _Chooser(choose, call.is_batch)
+    with handlers.block(), handlers.trace() as sites, handlers.seed(rng_seed=key), chooser:
+        call.model(*call.args, **call.kwargs)
+    return Run(dict(sites), chooser.processes, chooser.free, chooser.subsampled)
+
+
+class AllRows(Messenger):
+    """Turns subsampling off. For a minibatch, it drops the plates' scale instead."""
+
+    def __init__(self, is_batch: bool = False) -> None:
+        super().__init__()
+        self.is_batch = is_batch
+        self.scales: dict[str, float] = {}
+
+    @property
+    def subsampled(self) -> bool:
+        return bool(self.scales)
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "plate" and msg["value"] is None:
+            size, batch = msg["args"]
+            self.scales[msg["name"]] = size / batch
+            if not self.is_batch:
+                msg["args"], batch = (size, None), size
+            with jax.core.eval_context():
+                msg["value"] = jax.device_put(np.arange(batch, dtype=np.int32))
+        elif msg["type"] == "sample" and self.is_batch and msg["scale"] is not None:
+            frames = msg["cond_indep_stack"]
+            msg["scale"] = msg["scale"] / math.prod(self.scales.get(f.name, 1) for f in frames)
+
+
+class _Chooser(AllRows):
+    def __init__(self, choose: Callable[[Site], Any], is_batch: bool) -> None:
+        super().__init__(is_batch)
+        self.choose = choose
+        self.processes: dict[str, Any] = {}
+        self.free: list[str] = []
+
+    def process_message(self, msg: Site) -> None:
+        super().process_message(msg)
+        if msg["type"] == "process":
+            if announced_name(msg) in self.processes:
+                raise ValueError(
+                    f"Two processes are named {announced_name(msg)!r}. Rename one, or put it "
+                    "under `numpyro.handlers.scope`."
+                )
+            self.processes[announced_name(msg)] = msg["process"]
+        elif msg["type"] in ("sample", "param") and msg["value"] is None:
+            msg["value"] = self.choose(msg)
+            if msg["name"] not in self.free:
+                self.free.append(msg["name"])
+        elif msg["type"] == "sample" and not isinstance(msg["value"], jax.core.Tracer):
+            process = owner(msg["fn"], self.processes)
+            if process is not None:
+                msg["value"] = _check_rows(msg, self.processes[process])
+
+
+def _check_rows(site: Site, process: Any) -> np.ndarray:
+    values, fn = site["value"], site["fn"]
+    mask = unwrap(fn)[1]
+    if not isinstance(mask, bool | jax.core.Tracer) and np.shape(values) == fn.shape():
+        # Masked rows often hold placeholders, such as NaN, so a real row stands in for them.
+        values, kept = np.array(values), np.broadcast_to(mask, fn.shape()[: np.ndim(mask)])
+        values[~kept] = values[kept][:1] if kept.any() else 0
+    values = process.check(values, site["name"])
+    rows = values.shape[: max(values.ndim - fn.event_dim, 0)]
+    plates = fn.batch_shape
+    if len(plates) > len(rows) or any(
+        size not in (1, length) for size, length in zip(plates[::-1], rows[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"`{site['name']}` has shape {values.shape}, but its plates and components expect "
+            f"{fn.shape()}."
+        )
+    return values
+
+
+def unwrap(fn: Distribution) -> tuple[Distribution, Array]:
+    """What lies under plates, masks and ``to_event``, and the mask, which is ``True`` if none."""
+    mask = True
+    while isinstance(fn, ExpandedDistribution | MaskedDistribution | Independent):
+        if isinstance(fn, MaskedDistribution):
+            mask = fn._mask if mask is True else mask & fn._mask
+        elif isinstance(fn, Independent) and not isinstance(mask, bool):
+            mask = mask.reshape(mask.shape + (1,) * fn.reinterpreted_batch_ndims)
+        fn = fn.base_dist
+    return fn, mask
+
+
+def owner(fn: Distribution, processes: dict[str, Any]) -> str | None:
+    """The name of the process that ``fn`` is, if any."""
+    base = unwrap(fn)[0]
+    return next((name for name, process in processes.items() if base is process), None)
+
+
+def rows_of(site: Site) -> tuple[Array, Array]:
+    """A site's value as a list of rows, and how many times each counts after masks and scales."""
+    (base, mask), value = unwrap(site["fn"]), site["value"]
+    scale = 1.0 if site["scale"] is None else site["scale"]
+    xp = namespace(mask, scale)
+    shape = jnp.shape(value)[: jnp.ndim(value) - base.event_dim]
+    joined = site["fn"].event_dim - base.event_dim
+    scale = xp.reshape(scale, jnp.shape(scale) + (1,) * joined)
+    weights = xp.broadcast_to(scale * mask, shape).reshape(-1)
+    return value.reshape(-1, *base.event_shape), weights
+
+
+def site_log_prob(site: Site) -> Array:
+    """A sample site's scaled log density, by element of its batch."""
+    log_prob = site["fn"].log_prob(site["value"])
+    return log_prob if site["scale"] is None else log_prob * site["scale"]
+
+
+def support_of(site: Site) -> constraints.Constraint:
+    if site["type"] == "param":
+        return site["kwargs"].get("constraint", constraints.real)
+    return site["fn"].support
+
+
+def placeholder(site: Site) -> Any:
+    """A value that the site could take. For a ``param``, its initial value."""
+    if site["type"] == "param":
+        return site["fn"](*site["args"], **site["kwargs"])
+    support, shape = support_of(site), site["fn"].shape(site["kwargs"]["sample_shape"])
+    if support is None or support.is_discrete:
+        return np.zeros(shape, np.int32)
+    zeros = np.zeros(shape, jnp.result_type(float))
+    is_real = getattr(support, "base_constraint", support) is constraints.real
+    if is_real or constraints.is_dependent(support):
+        return zeros
+    return biject_to(support)(np.zeros(biject_to(support).inverse_shape(shape), zeros.dtype))

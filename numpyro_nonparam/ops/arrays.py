@@ -1,0 +1,65 @@
+# SPDX-License-Identifier: Apache-2.0
+"""
+One formula, two array libraries.
+
+Small steps whose shapes keep changing run in NumPy, in float64 and with nothing to compile. The
+same functions run under :func:`jax.jit` when they are handed JAX arrays.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import jax.scipy.special
+import numpy as np
+import scipy.special
+
+Array = Any
+"""A NumPy or a JAX array."""
+
+
+def namespace(*arrays: Array) -> Any:
+    """:mod:`jax.numpy` if any argument is a JAX array, otherwise :mod:`numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def gammaln(x: Array) -> Array:
+    return (jax.scipy.special if isinstance(x, jax.Array) else scipy.special).gammaln(x)
+
+
+def digamma(x: Array) -> Array:
+    return (jax.scipy.special if isinstance(x, jax.Array) else scipy.special).digamma(x)
+
+
+def invert_lower(matrix: Array) -> Array:
+    """The inverse of a batch of lower-triangular matrices."""
+    size = matrix.shape[-1]
+    if isinstance(matrix, jax.Array):
+        identity = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype), matrix.shape)
+        return jax.scipy.linalg.solve_triangular(matrix, identity, lower=True)
+    # NumPy has no triangular solver and SciPy's loops over the batch in Python. Halving the matrix
+    # leaves all the work to batched products.
+    if size <= 16:
+        return np.linalg.inv(matrix.mT).mT  # an upper triangle needs no pivoting
+    top, bottom = slice(size // 2), slice(size // 2, size)
+    inverse = np.zeros_like(matrix)
+    inverse[..., top, top] = first = invert_lower(matrix[..., top, top])
+    inverse[..., bottom, bottom] = second = invert_lower(matrix[..., bottom, bottom])
+    inverse[..., bottom, top] = -second @ matrix[..., bottom, top] @ first
+    return inverse
+
+
+def normalize(logits: Array) -> tuple[Array, Array]:
+    """The softmax and the log-sum-exp over the first axis."""
+    xp = namespace(logits)
+    peak = logits.max(axis=0)
+    # Stopping short of the denormal numbers keeps exp, and the products that follow, fast.
+    chances = xp.exp(xp.maximum(logits - peak, -80.0))
+    total = chances.sum(axis=0)
+    return chances * (1 / total), peak + xp.log(total)
+
+
+def take(tree: Any, index: Any) -> Any:
+    """Index the first axis of every array in a pytree."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)

@@ -1,0 +1,78 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Turning what users hold into float64 arrays, or into an error that says where it went wrong."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+
+def column_names(data: Any) -> tuple[Any, ...] | None:
+    """The column labels of a data frame, or ``None`` for anything else."""
+    return tuple(data.columns) if hasattr(data, "columns") else None
+
+
+def select_columns(data: Any, columns: tuple[Any, ...] | None, name: str) -> Any:
+    """Put a data frame's columns in the order of ``columns``. Arrays are matched by position."""
+    present = column_names(data)
+    if columns is None or present is None or present == columns:
+        return data
+    absent = [column for column in columns if column not in present]
+    if absent:
+        raise ValueError(f"`{name}` lacks the columns {absent}; it has {list(present)}.")
+    return data[list(columns)]
+
+
+def as_numbers(data: Any, name: str) -> np.ndarray:
+    """
+    A float64 array with at least one row. Missing cells of any kind become NaN.
+
+    :param data: an array, nested lists, a sparse matrix, a series or a data frame.
+    :param name: what errors call the data.
+    """
+    columns = column_names(data)
+    if scipy.sparse.issparse(data):
+        data = data.toarray()
+    elif np.ma.isMaskedArray(data):
+        data = data.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"The rows of `{name}` differ in length.") from error
+    if array.size == 0:
+        raise ValueError(f"`{name}` has no rows or no columns: its shape is {array.shape}.")
+    if array.dtype.kind not in "biuf":
+        if hasattr(data, "isna"):
+            array = np.where(np.asarray(data.isna()), np.nan, array.astype(object))
+        if array.dtype.kind in "SU" and isinstance(data, list | tuple):
+            array = np.asarray(data, dtype=object)  # one string made NumPy spell out the numbers
+        is_number = np.vectorize(_is_number, otypes=[bool])(array) & (array.dtype.kind == "O")
+        refuse(~is_number, array, name, "which is not a real number", columns)
+    array = array.astype(np.float64, copy=False)
+    refuse(np.isinf(array), array, name, "but values must be finite", columns)
+    return array
+
+
+def _is_number(cell: Any) -> bool:
+    return cell is None or (hasattr(cell, "__float__") and not isinstance(cell, str | complex))
+
+
+def refuse(
+    bad: np.ndarray,
+    array: np.ndarray,
+    name: str,
+    problem: str,
+    columns: tuple[Any, ...] | None = None,
+) -> None:
+    """Raise an error for the first cell (or row) of ``array`` that ``bad`` marks, if any."""
+    if not np.any(bad):
+        return
+    index = tuple(int(i) for i in np.unravel_index(np.argmax(bad), np.shape(bad)))
+    if len(index) == 1:
+        place = f"row {index[0]}"
+    elif len(index) == 2:
+        place = f"row {index[0]}, column {columns[index[1]] if columns else index[1]!r}"
+    else:
+        place = f"index {index}"
+    value = np.asarray(array[index]).tolist()
+    raise ValueError(f"`{name}` holds {value!r} at {place}, {problem}.")

@@ -1,0 +1,6 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Nonparametric processes. Each issues ordinary sample sites and tells inference that it did."""
+
+from numpyro_nonparam.processes.mixture import DPMixture
+
+__all__ = ["DPMixture"]
