@@ -107,7 +107,9 @@ class Sticks:
         return log_weights, counts @ log_weights - log_probability
 
     def mean_weights(self, counts: np.ndarray) -> np.ndarray:
-        return self.posterior(counts)[0] @ np.exp(log_mean_weights(*self._prior(len(counts)), counts))
+        return self.posterior(counts)[0] @ np.exp(
+            log_mean_weights(*self._prior(len(counts)), counts)
+        )
 
     def pinned(self, counts: np.ndarray) -> "Sticks":
         """This prior with the concentration fixed at its posterior mean, for quick estimates."""

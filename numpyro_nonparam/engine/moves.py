@@ -50,6 +50,13 @@ class _Trial(NamedTuple):
     value: float = -np.inf
 
 
+class _Assignment(NamedTuple):
+    labels: np.ndarray
+    evidence: np.ndarray
+    members: list[tuple[np.ndarray, np.ndarray]]
+    """For each component, its rows and its share of each."""
+
+
 class Proposer:
     """Proposes moves from one state."""
 
@@ -58,19 +65,24 @@ class Proposer:
         self.family, self.statistics = ascent.rows.family, state.totals.statistics
         self.sticks = ascent.sticks.pinned(state.counts)
         self._labels_before = self._log_labels(state.counts)
-        rows, natural, log_weights = self.rows, state.natural, state.log_weights
+
+    @cached_property
+    def _assignment(self) -> _Assignment:
+        rows, state = self.rows, self.state
         if rows.on_host:
-            _, shares, self.evidence = local_step(rows.score, natural, log_weights, rows.weights)
-            members = [np.flatnonzero(share > _NEGLIGIBLE) for share in shares]
-            self.members = [(i, share[i]) for i, share in zip(members, shares, strict=True)]
-            self.labels = shares.argmax(axis=0)
-        else:
-            # Drawn labels make each component's rows a fair sample of it, with nothing K x N held.
-            quantiles = 1 - rng.random(len(rows), np.float32)
-            self.labels, self.evidence = rows.assign(natural, log_weights, state.statistics, quantiles)
-            ends = np.cumsum(np.bincount(self.labels, minlength=state.size))[:-1]
-            order = np.argsort(self.labels.astype(np.min_scalar_type(state.size)), kind="stable")
-            self.members = [(i, np.ones(len(i), np.float32)) for i in np.split(order, ends)]
+            _, shares, evidence = local_step(rows.score, state.natural, state.log_weights, 1)
+            indices = [np.flatnonzero(share > _NEGLIGIBLE) for share in shares]
+            members = [(i, share[i]) for i, share in zip(indices, shares, strict=True)]
+            return _Assignment(shares.argmax(axis=0), evidence, members)
+        # Drawn labels make each component's rows a fair sample of it, with nothing K x N held.
+        quantiles = 1 - self.rng.random(len(rows), np.float32)
+        labels, evidence = rows.assign(
+            state.natural, state.log_weights, state.statistics, quantiles
+        )
+        ends = np.cumsum(np.bincount(labels, minlength=state.size))[:-1]
+        order = np.argsort(labels.astype(np.min_scalar_type(state.size)), kind="stable")
+        members = [(i, np.broadcast_to(1.0, len(i))) for i in np.split(order, ends)]
+        return _Assignment(labels, evidence, members)
 
     @cached_property
     def _neighbours(self) -> list[list[int]]:
@@ -84,7 +96,9 @@ class Proposer:
     def _unions(self) -> list[Move]:
         """Merges of neighbours, priced without the entropy that their labels lose."""
         state, statistics = self.state, self.statistics
-        pairs = sorted({(min(k, j), max(k, j)) for k, js in enumerate(self._neighbours) for j in js})
+        pairs = sorted(
+            {(min(k, j), max(k, j)) for k, js in enumerate(self._neighbours) for j in js}
+        )
         if not pairs:
             return []
         merged = statistics[np.array(pairs)].sum(axis=1)
@@ -102,19 +116,28 @@ class Proposer:
             if move.gain > 0:
                 pair = list(move.parents)
                 rows, kept = self._rows_of(move.parents)
-                _, shares, _ = local_step(rows.score, state.natural[pair], state.log_weights[pair], 1)
-                move = move._replace(gain=move.gain + (shares * np.log(shares)).sum(0) @ rows.weights / kept)
+                _, shares, _ = local_step(
+                    rows.score, state.natural[pair], state.log_weights[pair], 1
+                )
+                move = move._replace(
+                    gain=move.gain + (shares * np.log(shares)).sum(0) @ rows.weights / kept
+                )
             moves.append(move)
         return moves
 
+    @cached_property
+    def best_unions(self) -> np.ndarray:
+        """For each component, an upper bound on what merging it with a neighbour would gain."""
+        gains = np.full(self.state.size, -np.inf)
+        for move in self._unions:
+            np.maximum.at(gains, list(move.parents), move.gain)
+        return gains
+
     def deletions(self) -> list[Move]:
         """Share a component's rows among its neighbours, and refit them."""
-        best_union = np.full(self.state.size, -np.inf)
-        for move in self._unions:
-            np.maximum.at(best_union, list(move.parents), move.gain)
         trials = []
         # Where even a union that keeps its entropy loses a nat a row, no refit will make it up.
-        for parent in np.flatnonzero(best_union > -20 - self.state.counts):
+        for parent in np.flatnonzero(self.best_unions > -20 - self.state.counts).tolist():
             heirs = self._neighbours[parent]
             rows, kept = self._rows_of((parent, *heirs))
             trials.append(_Trial((parent, *heirs), rows, self.statistics[heirs] * kept))
@@ -128,8 +151,12 @@ class Proposer:
             if len(rows) < 2:
                 continue
             log_likelihoods, summarize = rows.score(self.state.natural[[parent, parent]])
-            for cut in bisections(self.family.coordinates(rows.x), rows.weights, log_likelihoods[0]):
-                trials.append(_Trial((parent,), rows, summarize(np.stack([cut, ~cut]) * rows.weights)))
+            for cut in bisections(
+                self.family.coordinates(rows.x), rows.weights, log_likelihoods[0]
+            ):
+                trials.append(
+                    _Trial((parent,), rows, summarize(np.stack([cut, ~cut]) * rows.weights))
+                )
         ranked = sorted(self._refit(trials, 2), key=lambda trial: trial.value)
         best = list({trial.parents: trial for trial in ranked}.values())
         return self._moves(self._refit(best, 8))
@@ -139,7 +166,7 @@ class Proposer:
         state, count = self.state, min(_BIRTH_ROWS, len(self.rows) // 2)
         if count == 0:
             return []
-        misfit = self.evidence + self.family.log_base(self.rows.x)
+        misfit = self._assignment.evidence + self.family.log_base(self.rows.x)
         worst = np.argpartition(misfit, count - 1)[:count]
         worst = worst[np.argsort(misfit[worst])]
         rows = self.rows.take(worst)
@@ -147,20 +174,27 @@ class Proposer:
         weights = np.zeros((len(groups), count))
         for weight, group in zip(weights, groups, strict=True):
             weight[group] = rows.weights[group]
-        hosts = self.labels[worst[[group[0] for group in groups]]]
+        hosts = self._assignment.labels[worst[[group[0] for group in groups]]]
         born = rows.score(state.natural[hosts])[1](weights)
         sizes = born[:, 0]
-        gains = self.family.log_evidence(state.hyper, born) - weights @ self.evidence[worst]
+        gains = (
+            self.family.log_evidence(state.hyper, born) - weights @ self._assignment.evidence[worst]
+        )
         # The rows' evidence included their share of their old components' weights.
         gains += sizes * state.log_weights[hosts]
         for i, (host, size) in enumerate(zip(hosts, sizes, strict=True)):
-            gains[i] += self._label_gain((host,), np.array([max(state.counts[host] - size, 0), size]))
+            gains[i] += self._label_gain(
+                (host,), np.array([max(state.counts[host] - size, 0), size])
+            )
         best = gains.argmax()
         return [Move((), born[[best]], gains[best])]
 
     def _rows_of(self, parents: tuple[int, ...]) -> tuple[Rows, float]:
         """The rows that the components hold, or a sample of them, and the share that was kept."""
-        index, shares = (np.concatenate(part) for part in zip(*(self.members[k] for k in parents), strict=True))
+        index, shares = (
+            np.concatenate(part)
+            for part in zip(*(self._assignment.members[k] for k in parents), strict=True)
+        )
         if len(parents) > 1 and self.rows.on_host:
             index, inverse = np.unique(index, return_inverse=True)
             shares = np.bincount(inverse, shares)
@@ -185,7 +219,9 @@ class Proposer:
             own = slice(end, end := end + len(statistics))
             log_shares = _log_shares(statistics[:, 0])
             statistics, _, evidence = local_step(rows.score, natural[own], log_shares, rows.weights)
-            yield _Trial(parents, rows, statistics, evidence @ rows.weights - divergences[own].sum())
+            yield _Trial(
+                parents, rows, statistics, evidence @ rows.weights - divergences[own].sum()
+            )
 
     def _moves(self, trials: list[_Trial]) -> list[Move]:
         """Compare each trial with its parents, refitted to the same rows."""

@@ -90,7 +90,7 @@ class Rows:
             return Totals(statistics, evidence @ self.weights)
         dtype, error = _precision(natural, typical)
         results = self._map(_sweep_block, natural, log_weights, dtype)
-        statistics = sum(result[0] for result in results)[: len(natural)]
+        statistics = np.sum([result[0] for result in results], axis=0)[: len(natural)]
         # Rounding the parameters shifts every row of a component alike, so that error would add up.
         rounding = np.sum(statistics * (natural - natural.astype(dtype)))
         return Totals(statistics, sum(result[1] for result in results) + rounding, error)
@@ -103,6 +103,13 @@ class Rows:
         results = self._map(_assign_block, natural, log_weights, dtype, _blocked(quantiles, dtype))
         labels, evidence = (np.concatenate(part, None) for part in zip(*results, strict=True))
         return np.minimum(labels[: len(self)], len(natural) - 1), evidence[: len(self)]
+
+    def labels(self, natural: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
+        """Each row's most probable component."""
+        return self.by_chunk(
+            lambda x: (self.family.scorer(x)(natural)[0] + log_weights[:, None]).argmax(axis=0),
+            len(natural),
+        )
 
     def by_chunk(self, function: Callable[[np.ndarray], np.ndarray], components: int) -> np.ndarray:
         """Apply a NumPy function from encoded rows to per-row results, a cacheful at a time."""
@@ -128,7 +135,9 @@ class Rows:
             if dtype not in self._device_blocks:
                 chunks = -(-len(self) // _CHUNK)
                 used = np.minimum(np.arange(chunks, 0, -_CHUNKS_PER_BLOCK), _CHUNKS_PER_BLOCK)
-                blocks = zip(_blocked(self.x, dtype), _blocked(self.weights, dtype), used, strict=True)
+                blocks = zip(
+                    _blocked(self.x, dtype), _blocked(self.weights, dtype), used, strict=True
+                )
                 self._device_blocks[dtype] = jax.device_put(list(blocks))
         first, *rest = zip(self._device_blocks[dtype], *per_block, strict=True)
 

@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What every search shares: its stopping rule, its record, and how it batches moves."""
+"""What every search shares: its stopping rule, its record, its batches and its verdict."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 
 class Stopping(NamedTuple):
@@ -33,6 +35,20 @@ class Progress:
     @property
     def exhausted(self) -> bool:
         return len(self.bounds) >= self.stopping.max_steps
+
+
+def are_clusters(counts: np.ndarray, merge_gain: Callable[[int], float]) -> np.ndarray:
+    """
+    Which components to report. A Dirichlet process always expects a few stray rows to be on their
+    own, so one of under five rows must beat merging by odds of 100 to 1.
+
+    :param merge_gain: the change in the bound from a component's best merge.
+    """
+    listed = counts >= 5
+    listed[counts.argmax()] = True
+    for component in np.flatnonzero(~listed & (counts >= 0.5)).tolist():
+        listed[component] = merge_gain(component) < -np.log(100)
+    return listed
 
 
 def compatible(moves: Iterable[Any], room: int) -> list[Any]:

@@ -11,7 +11,7 @@ from numpyro_nonparam.allocations.mixture import Sticks
 from numpyro_nonparam.engine.ascent import Ascent, State
 from numpyro_nonparam.engine.moves import Move, Proposer, apply
 from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
-from numpyro_nonparam.engine.progress import Progress, Stopping, compatible
+from numpyro_nonparam.engine.progress import Progress, Stopping, are_clusters, compatible
 from numpyro_nonparam.engine.seeding import seed_labels
 
 MOST_COMPONENTS = 2000
@@ -23,8 +23,10 @@ _USUAL_SEEDS, _MOST_SEEDS = 24, 512
 class Result(NamedTuple):
     state: State
     progress: Progress
+    listed: np.ndarray
+    """Which components count as clusters."""
     needed: int
-    """More than the truncation if that binds; otherwise the number of components."""
+    """More than the truncation if that binds; otherwise the number of clusters."""
 
 
 def fit_mixture(
@@ -45,16 +47,17 @@ def fit_mixture(
     open_ended = sticks if sticks.symmetric else replace(sticks, truncation=None)
     search = _Search(rng, Ascent(rows, open_ended), cap if sticks.symmetric else limit, stopping)
     state = search.run(search.seed())
+    listed = search.clusters(state)
+    needed = int(listed.sum())
     if sticks.symmetric or sticks.truncation is None or state.size < cap:
-        return Result(state, search.progress, int(np.sum(state.counts > 0.5)))
+        return Result(state, search.progress, listed, needed)
 
-    needed = int(np.sum(state.counts > 0.5))
     while state.size > cap:
         merge = max(Proposer(rng, search.ascent, state).merges(), key=lambda move: move.gain)
         state = search.ascent.evaluate(apply([merge], state.totals.statistics), state.hyper)
     search = _Search(rng, Ascent(rows, sticks), cap, stopping)
     state = search.run(search.ascent.evaluate(state.totals.statistics, state.hyper))
-    return Result(state, search.progress, needed)
+    return Result(state, search.progress, search.clusters(state), needed)
 
 
 class _Search:
@@ -111,6 +114,10 @@ class _Search:
                 break
         return state
 
+    def clusters(self, state: State) -> np.ndarray:
+        proposer = Proposer(self.rng, self.ascent, state)
+        return are_clusters(state.counts, lambda component: proposer.best_unions[component])
+
     def _settle(self, state: State, steps: int, tolerance: float) -> tuple[State, float]:
         """Make passes. Also returns the last gain, or 0 once that is under ``tolerance`` a row."""
         gain = np.inf
@@ -140,11 +147,16 @@ class _Search:
                 if moved := self._try(state, drift, batch, 2):
                     return moved
                 batch = batch[: len(batch) // 2]
-            runners_up += moves[:2]
+            runners_up += [[move] for move in moves[:2]]
+        # Equal slices of one cluster teach the prior that clusters are that narrow, and then no
+        # single merge pays. Merging all the touching pairs at once lets it unlearn that.
+        touching = [m for m in proposer.merges() if m.gain > -m.children[0, 0] / 2]
+        if len(touching) > 1:
+            runners_up.append(compatible(sorted(touching, key=lambda move: -move.gain), room))
         # Estimates hold the other components and the hyperparameters still, so near misses may
         # win after a full refit. On small data that is cheap to find out.
-        for move in runners_up if self.ascent.rows.on_host else []:
-            if moved := self._try(state, drift, [move], 8):
+        for batch in runners_up if self.ascent.rows.on_host else []:
+            if moved := self._try(state, drift, batch, 8):
                 return moved
         return None
 

@@ -15,8 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_nonparam.engine.descent import climb
-from numpyro_nonparam.engine.progress import Progress, Stopping, compatible
+from numpyro_nonparam.engine.progress import Progress, Stopping, are_clusters, compatible
 from numpyro_nonparam.engine.seeding import bisections
+
+FLOOR = -1e25
+"""Stands for the log of zero where an infinity would spoil a sum."""
 
 
 class Labels(NamedTuple):
@@ -124,6 +127,17 @@ class SlotSearch:
         self.progress.converged = not self.progress.exhausted
         return state
 
+    def clusters(self, state: State, index: int) -> np.ndarray:
+        """Which of a mixture's slots count as clusters."""
+        _, shares, counts = self._clusters(state, index)
+
+        def merge_gain(k: int) -> float:
+            j = self._neighbours(state, index)[k][0]
+            move = _Move((k, j), [(j, shares[k] + shares[j])])
+            return self._apply(state, index, [move], -np.inf).bound - state.bound
+
+        return are_clusters(counts, merge_gain)
+
     def _record(self, state: State) -> State:
         size = sum(labels.active.sum() for labels in state.evaluation.labels)
         self.progress.record(state.bound, int(size))
@@ -135,20 +149,24 @@ class SlotSearch:
         room = int(np.sum(~labels.active))
         while batch := compatible(moves, room):
             moves = [move for move in moves if not any(move is other for other in batch)]
-            trial = self._apply(state, index, batch)
+            trial = self._apply(state, index, batch, state.bound)
             if self._is_better(trial, state, batch):
                 return trial
             if len(batch) == 1:
                 continue
             # Each move's effect on the likelihood shows in its own rows.
-            change = np.nan_to_num(trial.evaluation.labels[index].evidence - labels.evidence) * weights
+            change = (
+                np.nan_to_num(trial.evaluation.labels[index].evidence - labels.evidence) * weights
+            )
             scored = []
             for move in batch:
                 share = sum(shares for _, shares in move.children)
                 price = 2 if move.growth > 0 else self._highest_price(index, share @ weights)
                 scored.append((share @ change - move.growth * price, move))
             for gain, move in sorted(scored, key=lambda pair: -pair[0]):
-                if gain > 0 and self._is_better(trial := self._apply(state, index, [move]), state, [move]):
+                if gain > 0 and self._is_better(
+                    trial := self._apply(state, index, [move], state.bound), state, [move]
+                ):
                     return trial
         return None
 
@@ -161,14 +179,16 @@ class SlotSearch:
         growth = sum(move.growth for move in moves)
         return trial.bound > state.bound + (0 if growth < 0 else max(1, 4 * self.rough))
 
-    def _apply(self, state: State, index: int, moves: list[_Move]) -> State:
+    def _apply(self, state: State, index: int, moves: list[_Move], target: float) -> State:
         labels = list(state.evaluation.labels)
         parents = {parent for move in moves for parent in move.parents}
-        columns = [(k, labels[index].shares[k]) for k in np.flatnonzero(labels[index].active)]
+        columns = [
+            (k, labels[index].shares[k]) for k in np.flatnonzero(labels[index].active).tolist()
+        ]
         columns = [column for column in columns if column[0] not in parents]
         columns += [child for move in moves for child in move.children]
         point, labels[index] = arrange(self.mixtures[index], state.point, labels[index], columns)
-        return self.refit(point, labels, state.bound)
+        return self.refit(point, labels, target)
 
     def _clusters(self, state: State, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The active slots, smallest first; every slot's responsibilities; and its count."""
@@ -195,7 +215,9 @@ class SlotSearch:
     def _merges(self, state: State, index: int) -> list[_Move]:
         _, shares, counts = self._clusters(state, index)
         near = self._neighbours(state, index)
-        pairs = [tuple(sorted((k, j), key=lambda i: (counts[i], i))) for k in near for j in near[k][:1]]
+        pairs = [
+            tuple(sorted((k, j), key=lambda i: (counts[i], i))) for k in near for j in near[k][:1]
+        ]
         return [_Move((k, j), [(j, shares[k] + shares[j])]) for k, j in dict.fromkeys(pairs)]
 
     def _deletions(self, state: State, index: int) -> list[_Move]:
@@ -214,11 +236,13 @@ class SlotSearch:
         slots, shares, _ = self._clusters(state, index)
         points, weights, _ = self.mixtures[index]
         evidence, moves = state.evaluation.labels[index].evidence, []
-        for k in slots[::-1]:
+        for k in slots[::-1].tolist():
             rows = np.flatnonzero(shares[k] * weights > 0.01 * weights.mean())
             if len(rows) < 2:
                 continue
-            for cut in bisections(points[:, rows], (shares[k] * weights)[rows], evidence[rows])[::-1]:
+            for cut in bisections(points[:, rows], (shares[k] * weights)[rows], evidence[rows])[
+                ::-1
+            ]:
                 part = np.zeros_like(weights)
                 part[rows[cut]] = shares[k, rows[cut]]
                 moves.append(_Move((k,), [(k, part), (k, shares[k] - part)]))

@@ -146,7 +146,9 @@ class Diagonal:
 
     def draw(self, key: Array, df: Array, root: Array, noise: Array) -> Array:
         """The coordinates of a whitener. ``noise`` is standard normal, with their shape."""
-        return (LogGamma(self.shapes(df), validate_args=False).sample(key) - self._log_rates(root)) / 2
+        return (
+            LogGamma(self.shapes(df), validate_args=False).sample(key) - self._log_rates(root)
+        ) / 2
 
     def log_prob(self, df: Array, root: Array, coordinates: Array) -> Array:
         log_gammas = 2 * coordinates[..., : self.variances] + self._log_rates(root)

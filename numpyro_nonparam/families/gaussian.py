@@ -66,7 +66,8 @@ class Gaussian(Family):
         loc = _parameter(loc, "loc")
         if loc.ndim > 1:
             raise ValueError(f"`loc` must be a number or a vector; its shape is {loc.shape}.")
-        self.event_shape, self.columns = loc.shape, None
+        self.event_shape = loc.shape
+        self.columns: tuple[Any, ...] | None = None
         self.structure = structure = _structure(covariance, loc.size)
         self.noise = np.zeros(loc.size)
         self.learned: LearnedScale | None = None
@@ -84,7 +85,9 @@ class Gaussian(Family):
             if isinstance(structure, Full):
                 root = structure.root(scale / spread / spread[:, None])
             elif isinstance(scale, np.ndarray) and np.any(np.triu(scale, 1)):
-                raise ValueError(f"With covariance={covariance!r}, `scale_matrix` must be diagonal.")
+                raise ValueError(
+                    f"With covariance={covariance!r}, `scale_matrix` must be diagonal."
+                )
         mean_precision = _above(mean_precision, "mean_precision", 0)
         self.fixed: Any = NormalWishart(np.zeros(loc.size), mean_precision, df, root)
 
@@ -240,7 +243,9 @@ class Gaussian(Family):
         move = structure.times(spread, step.loc[..., None])[..., 0]
         lowest = structure.block - 1
         new_df = lowest + (df - lowest) * xp.exp(step.df / 2)
-        root = structure.shift(root, structure.scaled(step.root, (2 * structure.group * df) ** -0.5))
+        root = structure.shift(
+            root, structure.scaled(step.root, (2 * structure.group * df) ** -0.5)
+        )
         return NormalWishart(
             loc + move * mean_precision[..., None] ** -0.5,
             mean_precision * xp.exp(step.mean_precision / 2),

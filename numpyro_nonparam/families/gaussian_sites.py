@@ -49,12 +49,17 @@ class GaussianAtoms(Distribution):
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         structure, (loc, mean_precision, df, root) = self.structure, self.parameters
         gamma_key, normal_key = jax.random.split(key)
-        noise = jax.random.normal(normal_key, self.shape(sample_shape))
+        shape = self.shape(sample_shape)
+        noise = jax.random.normal(normal_key, (math.prod(shape),)).reshape(
+            shape
+        )  # flat compiles faster
         for_loc, for_whitener = jnp.split(noise, [structure.columns], axis=-1)
         df = jnp.broadcast_to(df, noise.shape[:-1])
         coordinates = structure.draw(gamma_key, df, root, for_whitener)
         offset = structure.solve(structure.whitener(coordinates), for_loc)
-        return jnp.concatenate([loc + offset * lax.rsqrt(mean_precision)[..., None], coordinates], -1)
+        return jnp.concatenate(
+            [loc + offset * lax.rsqrt(mean_precision)[..., None], coordinates], -1
+        )
 
     @jax.jit
     @jax.default_matmul_precision("highest")

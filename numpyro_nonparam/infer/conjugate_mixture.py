@@ -17,7 +17,7 @@ from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.structure import Structure
-from numpyro_nonparam.infer.tracing import rows_of, unwrap
+from numpyro_nonparam.infer.tracing import masks, rows_of
 from numpyro_nonparam.posterior.mixture import ConjugateRows, MixtureSummary, in_use
 
 
@@ -26,7 +26,7 @@ def is_plain(structure: Structure, site: str) -> bool:
     if site not in structure.shapes:
         return False
     message = structure.samples[site]
-    return message["scale"] is None and unwrap(message["fn"])[1] is True
+    return message["scale"] is None and not masks(message["fn"])
 
 
 class ConjugateMixture(Block):
@@ -38,50 +38,59 @@ class ConjugateMixture(Block):
         self.structure, self.name = structure, name
         self.process = process = structure.run.processes[name]
         self.sticks, self.atoms = f"{name}/sticks", f"{name}/atoms"
-        self.factors = {self.sticks: Factor(factors.sticks), self.atoms: Factor(factors.atoms, name)}
+        self.factors = {
+            self.sticks: Factor(factors.sticks),
+            self.atoms: Factor(factors.atoms, name),
+        }
         self.hyper = {}
         if process.family is not None:
             self.hyper = {key: f"{name}/{key}" for key in process.family.initial_hyper()}
         self.factors |= dict.fromkeys(self.hyper.values(), Factor(factors.point))
         values = {id(structure.run.sites[site]["value"]): site for site in structure.shapes}
-        self.concentration = values.get(id(process.concentration))
+        self.concentration: Any = values.get(id(process.concentration))
         if self.concentration in structure.samples:
             self.factors[self.concentration] = Factor(factors.normal)
-        self.sites = {*self.factors, *structure.uses[name]}
+        self.latents = list(self.factors)
+        self.sites = {*self.latents, *structure.uses[name]}
+        self.factors[f"{name}/listed"] = Factor(None)
 
     def obstacle(self) -> str | None:
         """Why the closed form would fit some other model than this one, if it would."""
         structure, uses = self.structure, self.structure.uses[self.name]
         if self.process.family is None:
             return "its component is not a conjugate family"
-        allowed = dict.fromkeys(uses, {self.atoms})
-        allowed |= {site: {site} for site in self.factors}
+        allowed = {site: {self.atoms} for site in uses}
+        allowed |= {site: {site} for site in self.latents}
         allowed[self.atoms] = {self.atoms, *self.hyper.values()}
         allowed[self.sticks] = {self.sticks} | ({self.concentration} & self.factors.keys())
-        for site in self.factors:
+        for site in self.latents:
             if not is_plain(structure, site):
                 return f"{site!r} is conditioned, masked, scaled or reparameterised"
             if others := structure.readers(site) - self.sites:
                 return f"{min(others)!r} depends on {site!r}"
         for site, parents in allowed.items():
-            if others := structure.parents[site] - parents:
-                return f"{site!r} depends on the latent {min(others)!r}"
+            if foreign := structure.parents[site] - parents:
+                return f"{site!r} depends on the latent {min(foreign)!r}"
         return None
 
     @cached_property
     def _rows(self) -> Rows:
-        def get(run: Any) -> Any:
-            sites = [run.sites[site] for site in self.structure.uses[self.name]]
-            return run.processes[self.name].family, [rows_of(site) for site in sites]
-
-        family, parts = jax.tree.map(lambda a: np.asarray(a, float), self.structure.constant(get))
-        values, weights = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        structure, uses = self.structure, self.structure.uses[self.name]
+        family = structure.constant(lambda run: run.processes[self.name].family)
+        parts = [rows_of(structure.data_run(uses).sites[site]) for site in uses]
+        family, parts = jax.tree.map(lambda array: np.asarray(array, float), (family, parts))
+        values, weights = (
+            parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        )
         return Rows(family, family.encode(values), weights)
 
     def _weights_prior(self, concentration: float | None = None) -> Sticks:
         def get(run: Any) -> Any:
             process = run.processes[self.name]
-            return process.concentration if concentration is None else concentration, process.discount
+            return (
+                process.concentration if concentration is None else concentration,
+                process.discount,
+            )
 
         value, discount = map(float, self.structure.constant(get))
         size, symmetric = self.process.num_components, self.process.symmetric
@@ -94,28 +103,35 @@ class ConjugateMixture(Block):
         rows, size, cap = self._rows, self.process.num_components, self.process.truncation
         if not rows.weights.all():
             if not rows.weights.any():
-                raise ValueError(f"Every row of {self.name!r} is masked, so there is nothing to fit.")
+                raise ValueError(
+                    f"Every row of {self.name!r} is masked, so there is nothing to fit."
+                )
             rows = rows.take(np.flatnonzero(rows.weights))
         if self.concentration is None:
             sticks = self._weights_prior()
         else:
             grid, concentration, log_prior = _quadrature(self._concentration_prior())
-            sticks = replace(self._weights_prior(1.0), concentration=concentration, log_prior=log_prior)
+            sticks = replace(
+                self._weights_prior(1.0), concentration=concentration, log_prior=log_prior
+            )
         sticks = replace(sticks, truncation=None if settings.may_grow and cap is None else size)
 
         limit = MOST_COMPONENTS if cap is None else max(cap + 2, 24)
-        state, progress, needed = fit_mixture(settings.rng, rows, sticks, settings.stopping, limit=limit)
+        state, progress, listed, needed = fit_mixture(
+            settings.rng, rows, sticks, settings.stopping, limit=limit
+        )
         if sticks.truncation is None:
             if state.size >= MOST_COMPONENTS:
                 report_full(self.name, MOST_COMPONENTS, MOST_COMPONENTS, None)
             size = size if state.size < size else roomy_size(state.size)
-        elif needed > size - (cap is None or sticks.symmetric and size > 1):
+        elif needed > size - (cap is None or (sticks.symmetric and size > 1)):
             report_full(self.name, cap, size, needed)
 
         family = rows.family
         statistics = np.pad(state.statistics, ((0, size - state.size), (0, 0)))
         starts = {site: state.hyper[key] for key, site in self.hyper.items()}
         starts[self.sticks] = statistics[:, 0]
+        starts[f"{self.name}/listed"] = np.pad(1.0 * listed, (0, size - state.size))
         starts[self.atoms] = factors.pack(family.update(family.prior(state.hyper), statistics))
         if self.concentration is not None:
             chances = sticks.posterior(state.statistics[:, 0])[0]
@@ -134,7 +150,10 @@ class ConjugateMixture(Block):
         sticks = self._weights_prior(concentration)
         prior = family.prior({key: fitted[site].start for key, site in self.hyper.items()})
         posteriors = factors.posteriors(fitted[self.atoms], family, prior)
-        order, weights = in_use(counts), sticks.mean_weights(counts)
+        order, weights = (
+            in_use(counts, fitted[f"{self.name}/listed"].start),
+            sticks.mean_weights(counts),
+        )
         scores = ConjugateRows(rows, prior, posteriors, order, counts, sticks)
         return {self.name: MixtureSummary(weights[order], scores)}
 

@@ -17,7 +17,7 @@ from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
 from numpyro_nonparam.allocations.mixture import beta_parameters, stick_posterior
-from numpyro_nonparam.distributions import LogitBeta
+from numpyro_nonparam.distributions import GeneralizedDirichlet, LogitBeta, StickWeights
 from numpyro_nonparam.families.base import Parameters
 from numpyro_nonparam.infer.tracing import unwrap
 from numpyro_nonparam.ops.arrays import Array, namespace
@@ -70,12 +70,19 @@ def counts(fitted: Fitted) -> Array:
     return fitted.start * xp.exp(fitted.step / xp.sqrt(1 + fitted.start))
 
 
+def stick_parameters(fn: Distribution) -> tuple[Array, Array]:
+    """The beta parameters of a site that holds weights, or the logits of their sticks."""
+    return beta_parameters(fn.sticks if isinstance(fn, StickWeights) else unwrap(fn))
+
+
 def sticks(fitted: Fitted, prior: Distribution, process: Any) -> Distribution:
     """
     The model's own sticks, updated by the counts. They follow a sampled concentration, so sticks
     past the last cluster are exactly the prior, and no cap pulls on the concentration.
     """
-    taken, left = stick_posterior(*beta_parameters(unwrap(prior)[0]), counts(fitted))
+    taken, left = stick_posterior(*stick_parameters(prior), counts(fitted))
+    if isinstance(prior, StickWeights):
+        return GeneralizedDirichlet(taken, left, validate_args=False)
     return LogitBeta(taken, left, validate_args=False).to_event(1)
 
 
@@ -94,7 +101,7 @@ def posteriors(fitted: Fitted, family: Any, like: Parameters) -> Parameters:
         for leaf in leaves:
             shape = jax.numpy.shape(leaf)
             parts.append(rows[:, end : (end := end + math.prod(shape))].reshape(len(rows), *shape))
-        return tree.unflatten(parts)
+        return jax.tree.unflatten(tree, parts)
 
     with jax.default_matmul_precision("highest"):
         return family.shift(unpack(fitted.start), unpack(fitted.step))

@@ -131,8 +131,16 @@ class AutoStickGuide(AutoGuide):
         if self._other is None:
             assert self._make_other is not None and self._plan is not None
             structure = self._plan.structure
-            own = {name: placeholder(structure.samples[name]) for name in self._factors if name in structure.shapes}
-            hidden = [name for name, site in structure.run.sites.items() if name in own or site["type"] == "deterministic"]
+            own = {
+                name: placeholder(structure.samples[name])
+                for name in self._factors
+                if name in structure.shapes
+            }
+            hidden = [
+                name
+                for name, site in structure.run.sites.items()
+                if name in own or site["type"] == "deterministic"
+            ]
             model = handlers.block(handlers.substitute(self.model, own), hide=hidden)
             self._other = self._make_other(model)
         return self._other
@@ -148,7 +156,9 @@ class AutoStickGuide(AutoGuide):
         for block in self._require_plan().blocks:
             for site, factor in block.factors.items():
                 if factor.build is not None:
-                    lines.append(f"{site}: {block.method if site in self._factors else 'other_guide'}")
+                    lines.append(
+                        f"{site}: {block.method if site in self._factors else 'other_guide'}"
+                    )
         return "\n".join(lines)
 
     def posterior(self, params: dict[str, Any], /, *args: Any, **kwargs: Any) -> Posterior:
@@ -159,7 +169,9 @@ class AutoStickGuide(AutoGuide):
         return self._posterior(params, plan)
 
     def _posterior(self, params: dict[str, Any], plan: Plan) -> Posterior:
-        missing = [name for site in self._factors for name in self._names(site) if name not in params]
+        missing = [
+            name for site in self._factors for name in self._names(site) if name not in params
+        ]
         if missing:
             raise ValueError(f"`params` lacks {missing[0]!r}, so it is not from this guide.")
         fitted = {site: Fitted(*(params[n] for n in self._names(site))) for site in self._factors}
@@ -178,9 +190,11 @@ class AutoStickGuide(AutoGuide):
     def _other_marginals(self, params: dict[str, Any]) -> dict[str, Fitted]:
         """Normal stand-ins for the other guide's marginals, which is all that summaries use."""
         draws = self.sample_posterior(jax.random.key(0), params, sample_shape=(200,))
-        structure, marginals = self._require_plan().structure, {}
-        for name in self._others:
-            support = structure.constant(lambda run, name=name: run.sites[name]["fn"].support)
+        supports = self._require_plan().structure.constant(
+            lambda run: {name: run.sites[name]["fn"].support for name in self._others}
+        )
+        marginals = {}
+        for name, support in supports.items():
             values = np.asarray(biject_to(support).inv(draws[name]))
             start = np.stack([values.mean(axis=0), values.std(axis=0)])
             marginals[name] = Fitted(start, np.zeros_like(start))
@@ -200,12 +214,14 @@ class AutoStickGuide(AutoGuide):
 
         def draw(key: Array) -> dict[str, Array]:
             is_batch = self._plan is not None and self._plan.structure.call.is_batch
-            with handlers.block(), handlers.seed(rng_seed=key), AllRows(is_batch):
-                with handlers.substitute(data=params):
-                    values = self(*args, **kwargs)
-                    model = handlers.substitute(self.model, values)
-                    sites = handlers.trace(model).get_trace(*args, **kwargs)
-            return values | {k: s["value"] for k, s in sites.items() if s["type"] == "deterministic"}
+            seed, substitute = handlers.seed(rng_seed=key), handlers.substitute(data=params)
+            with handlers.block(), seed, AllRows(is_batch), substitute:
+                values = self(*args, **kwargs)
+                model = handlers.substitute(self.model, values)
+                sites = handlers.trace(model).get_trace(*args, **kwargs)
+            return values | {
+                k: s["value"] for k, s in sites.items() if s["type"] == "deterministic"
+            }
 
         draws = jax.jit(jax.vmap(draw))(jax.random.split(rng_key, math.prod(sample_shape)))
         return jax.tree.map(lambda value: value.reshape(*sample_shape, *value.shape[1:]), draws)

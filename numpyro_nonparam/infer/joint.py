@@ -11,8 +11,9 @@ import numpy as np
 import scipy.linalg
 from numpyro.distributions.transforms import biject_to
 
-from numpyro_nonparam.allocations.mixture import beta_parameters, expected_log_weights, log_marginal
-from numpyro_nonparam.engine.slots import Evaluation, Labels, Objective
+from numpyro_nonparam.allocations.mixture import expected_log_weights, log_marginal
+from numpyro_nonparam.engine.slots import FLOOR, Evaluation, Labels, Objective
+from numpyro_nonparam.infer.factors import stick_parameters
 from numpyro_nonparam.infer.mixture_terms import Rerun
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import (
@@ -22,12 +23,8 @@ from numpyro_nonparam.infer.tracing import (
     placeholder,
     site_log_prob,
     support_of,
-    unwrap,
 )
 from numpyro_nonparam.ops.arrays import Array, normalize
-
-FLOOR = -1e25
-"""Stands for the log of zero where an infinity would spoil a sum."""
 
 _MOST_DRAWS = 32
 
@@ -73,6 +70,33 @@ class Joint:
                     columns.append(np.moveaxis(positions, axis, 0).reshape(mixture.size, -1))
         return np.sort(np.concatenate(columns, axis=1), axis=1)
 
+    def initial_point(self, rng: np.random.Generator) -> np.ndarray:
+        """Locations and log scales. Noise takes models such as networks off the saddle at zero."""
+        point = np.stack([0.1 * rng.normal(size=self.size), np.full(self.size, np.log(0.1))])
+        self.place_params(point[0], self._param_sites("value"))
+        return point
+
+    def place_params(self, vector: np.ndarray, params: dict[str, Any]) -> None:
+        """Write the values of the model's ``param`` sites into a vector."""
+        for name, kwargs in self._param_sites("kwargs").items():
+            inverse = biject_to(support_of({"type": "param", "kwargs": kwargs})).inv
+            leaves = map(jax.tree.leaves, (self.coordinates[name], params[name]))
+            for positions, leaf in zip(*leaves, strict=True):
+                vector[positions] = inverse(leaf)
+
+    def unpack(self, point: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """Each latent site's locations and scales, and each ``param`` site's value."""
+        moments = np.stack([point[0], np.exp(point[1])])
+        params = {
+            name: self.constrain({"type": "param", "name": name, "kwargs": kwargs}, point[0])[0]
+            for name, kwargs in self._param_sites("kwargs").items()
+        }
+        return {name: moments[:, self.coordinates[name]] for name in self.latents}, params
+
+    def _param_sites(self, field: str) -> dict[str, Any]:
+        names = self.coordinates.keys() - self.latents
+        return self.structure.constant(lambda run: {name: run.sites[name][field] for name in names})
+
     def constrain(self, site: Site, vector: Array) -> tuple[Any, Array]:
         """A site's value at a vector, and the log Jacobian if it is latent."""
         transform = biject_to(support_of(site))
@@ -111,7 +135,7 @@ class Joint:
         Fixed draws of +1 and -1, which make the bound a deterministic function.
 
         They are columns of a Hadamard matrix, and their negatives, so they integrate cubics exactly
-        among up to 16 coordinates. Every slot gets the same ones, so swapping slots changes nothing.
+        among up to 16 coordinates. All slots get the same ones, so swapping slots changes nothing.
         """
         columns, used = np.full(self.size, -1), 0
         for slots in map(self.slot_coordinates, self.mixtures):
@@ -136,7 +160,7 @@ class Joint:
             ):
                 log_likelihoods, log_weights = mixture.terms(run, rerun, index)
                 if mixture.sticks is not None:
-                    prior = beta_parameters(unwrap(run.sites[mixture.sticks]["fn"])[0])
+                    prior = stick_parameters(run.sites[mixture.sticks]["fn"])
                     total += log_marginal(*prior, counts)
                     # At the optimal counts these add nothing to the gradient, only to compile time.
                     expected = expected_log_weights(*jax.lax.stop_gradient(prior), counts)
@@ -169,12 +193,18 @@ class Joint:
 
         def objective(point: np.ndarray, labels: list[Labels], held: bool) -> Evaluation:
             counts = [ls.shares @ weight for ls, weight in zip(labels, weights, strict=True)]
-            given = [(ls.shares, ls.active, count) for ls, count in zip(labels, counts, strict=True)]
+            given = [
+                (ls.shares, ls.active, count) for ls, count in zip(labels, counts, strict=True)
+            ]
             found = jax.tree.map(lambda a: np.asarray(a, float), evaluate(point, given, held))
             (gradient, rows), (rest, sticks) = found
             entropy = (point[1] + math.log(2 * math.pi * math.e) / 2) @ self.is_random
             with np.errstate(all="ignore"):
-                value = rest.mean() + entropy + sum(w @ e for w, (_, e) in zip(weights, rows, strict=True))
+                value = (
+                    rest.mean()
+                    + entropy
+                    + sum(w @ e for w, (_, e) in zip(weights, rows, strict=True))
+                )
                 summed = [c for c, m in zip(counts, self.mixtures, strict=True) if m.sticks]
                 for count, (taken, left, expected) in zip(summed, sticks, strict=True):
                     value += np.mean(log_marginal(taken, left, count) - expected @ count)

@@ -28,10 +28,12 @@ class ProcessTerms:
         self.structure, self.name = structure, name
         self.process = process = structure.run.processes[name]
         self.size, self.truncation = process.num_components, process.truncation
-        self.sites = structure.uses[name]
+        self.sites, self.standardizes = structure.uses[name], process.family is not None
         sticks = f"{name}/sticks"
         # Sticks that only weigh the components can be integrated out, given the counts.
-        self.sticks = sticks if is_plain(structure, sticks) and not structure.readers(sticks) else None
+        self.sticks = (
+            sticks if is_plain(structure, sticks) and not structure.readers(sticks) else None
+        )
         self.parents = frozenset().union(*(structure.parents[site] for site in self.sites))
 
     def rows(self, run: Run) -> tuple[Array, Array]:
@@ -46,7 +48,9 @@ class ProcessTerms:
         log_weights = process.log_weights[:, None]
         if not process.batch_shape:
             values = self.rows(run)[0].reshape(-1, *process.event_shape)
-            return process.component_log_probs(values if index is None else values[index]).T, log_weights
+            return process.component_log_probs(
+                values if index is None else values[index]
+            ).T, log_weights
         parts = [process.component_log_probs(run.sites[site]["value"]) for site in self.sites]
         log_likelihoods = jnp.concatenate([part.reshape(-1, self.size) for part in parts]).T
         return log_likelihoods[:, slice(None) if index is None else index], log_weights
@@ -64,14 +68,16 @@ class ProcessTerms:
         }
         if own:
             return own
-        arguments = unwrap(run.processes[self.name].component)[0].get_args()
-        return _by_component(arguments | {n: run.sites[n]["value"] for n in self.parents}, self.size)
+        arguments = unwrap(run.processes[self.name].component).get_args()
+        return _by_component(
+            arguments | {n: run.sites[n]["value"] for n in self.parents}, self.size
+        )
 
 
 class LabelTerms:
     """A mixture written by hand: a site of stick weights, and a discrete label for each row."""
 
-    sticks = None
+    standardizes = False
 
     def __init__(self, structure: Structure, label: str) -> None:
         self.structure, self.labels = structure, (label,)
@@ -79,11 +85,18 @@ class LabelTerms:
         priors = [
             name
             for name in structure.parents[label] & structure.samples.keys()
-            if isinstance(unwrap(structure.samples[name]["fn"])[0], StickWeights | LogitBeta)
+            if isinstance(unwrap(structure.samples[name]["fn"]), StickWeights | LogitBeta)
         ]
         frames = site["cond_indep_stack"]
-        self.sites = [label, *(name for name in structure.samples if name in structure.readers(label))]
-        if not (priors and site["fn"].has_enumerate_support and len(site["fn"].shape()) == len(frames) == 1):
+        self.sites = [
+            label,
+            *(name for name in structure.samples if name in structure.readers(label)),
+        ]
+        if not (
+            priors
+            and site["fn"].has_enumerate_support
+            and len(site["fn"].shape()) == len(frames) == 1
+        ):
             raise ValueError(
                 f"The latent site {label!r} is discrete. Only labels drawn from stick-breaking "
                 "weights, in one plate over the rows, can be summed out."
@@ -96,8 +109,15 @@ class LabelTerms:
                     f"the plate {frames[0].name!r}."
                 )
         self.name = min(priors).removesuffix("_logits")
-        self.shape = site["fn"].shape()
-        self.size = self.truncation = len(jax.eval_shape(lambda: site["fn"].enumerate_support(False)))
+        self.shape, sticks = site["fn"].shape(), min(priors)
+        weights = structure.run.sites.get(self.name, {}).get("value")
+        is_direct = weights is not None and vars(unwrap(site["fn"])).get("probs") is weights
+        is_direct &= is_plain(structure, label) and is_plain(structure, sticks)
+        # Weights that go straight to the labels, and nowhere else, can be integrated out.
+        self.sticks = sticks if is_direct and structure.readers(sticks) == {label} else None
+        self.size = self.truncation = len(
+            jax.eval_shape(lambda: site["fn"].enumerate_support(False))
+        )
         self.parents = frozenset().union(*(structure.parents[n] for n in self.sites[1:])) - {label}
 
     def rows(self, run: Run) -> tuple[Array, Array]:

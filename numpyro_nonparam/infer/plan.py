@@ -52,7 +52,9 @@ class Plan:
         # The blocks are independent, so their bounds add. A finished block keeps its last value.
         fits = [block.fit(settings) for block in self.blocks]
         steps = max(len(fit.progress.bounds) for fit in fits)
-        bounds = [np.pad(f.progress.bounds, (0, steps - len(f.progress.bounds)), "edge") for f in fits]
+        bounds = [
+            np.pad(f.progress.bounds, (0, steps - len(f.progress.bounds)), "edge") for f in fits
+        ]
         return Fit(
             {site: start for fit in fits for site, start in fit.starts.items()},
             {name: value for fit in fits for name, value in fit.params.items()},

@@ -9,7 +9,7 @@ from numpyro.primitives import Messenger
 from numpyro.util import identity
 
 from numpyro_nonparam.infer.factors import Factor, Fitted
-from numpyro_nonparam.infer.tracing import Site, placeholder, unwrap
+from numpyro_nonparam.infer.tracing import Site, placeholder
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.processes.messages import announced_name
 
@@ -56,7 +56,7 @@ class Proposal(Messenger):
             msg["stop"] = True
         elif kind == "sample":
             if name in self.factors and self.factors[name].build and msg["value"] is None:
-                msg["fn"] = self._distribution(msg)
+                msg["fn"], self.drawn[name] = self._distribution(msg), None
                 return
             msg["stop"] = True
             if msg["value"] is None:
@@ -65,16 +65,16 @@ class Proposal(Messenger):
     def postprocess_message(self, msg: Site) -> None:
         if msg["type"] == "plate":
             self.plates[msg["name"]] = msg
-        elif msg["type"] == "sample" and not msg.get("stop"):
+        elif msg["type"] == "sample" and msg["name"] in self.drawn:
             self.drawn[msg["name"]] = msg["value"]
 
     def _distribution(self, site: Site) -> Any:
         (build, process, axis), fitted = self.factors[site["name"]], self.fitted[site["name"]]
         assert build is not None
         prior = site["fn"]
-        for frame in site["cond_indep_stack"] if axis is not None else ():
+        for frame in site["cond_indep_stack"]:
             plate = self.plates.get(frame.name)
-            if plate is not None and plate["args"][0] != frame.size:
+            if axis is not None and plate is not None and plate["args"][0] != frame.size:
                 position = axis + len(prior.batch_shape) + frame.dim
                 fitted = jax.tree.map(lambda a: jnp.take(a, plate["value"], position), fitted)  # noqa: B023
         try:
@@ -87,14 +87,4 @@ class Proposal(Messenger):
                 f"{prior.shape()}. They were fitted to other rows or another model; after StickVI, "
                 "use `post.model`."
             ) from error
-        mask = unwrap(prior)[1]
-        return fn if mask is True else fn.mask(_outer_mask(prior))
-
-
-def _outer_mask(fn: Any) -> Array:
-    """The mask at the level of ``fn``'s batch."""
-    mask = unwrap(fn)[1]
-    if isinstance(mask, bool):
-        return mask
-    joined = fn.event_dim - unwrap(fn)[0].event_dim
-    return mask.any(axis=tuple(range(-min(joined, mask.ndim), 0)))
+        return fn

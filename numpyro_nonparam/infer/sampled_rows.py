@@ -8,15 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
-from numpyro.distributions.transforms import biject_to
 
-from numpyro_nonparam.allocations.mixture import beta_parameters, log_mean_weights
-from numpyro_nonparam.infer.factors import Fitted, normal_parameters
-from numpyro_nonparam.infer.joint import FLOOR, Joint
-from numpyro_nonparam.infer.tracing import support_of, unwrap
+from numpyro_nonparam.allocations.mixture import log_mean_weights
+from numpyro_nonparam.engine.slots import FLOOR
+from numpyro_nonparam.infer.factors import Fitted, normal_parameters, stick_parameters
+from numpyro_nonparam.infer.joint import Joint
 from numpyro_nonparam.ops.arrays import Array, normalize
 from numpyro_nonparam.ops.special import logsumexp
-from numpyro_nonparam.posterior.mixture import in_use
 
 _DRAWS = 64
 
@@ -27,20 +25,19 @@ class SampledRows:
         joint: Joint,
         mixture: Any,
         counts: np.ndarray,
+        order: np.ndarray,
         fitted: dict[str, Fitted],
         params: dict[str, Any],
     ) -> None:
         self.joint, self.mixture, self.counts = joint, mixture, counts
-        self.order = in_use(counts)
+        self.order = order
         loc, scale = np.zeros((2, joint.size))
         structure = joint.structure
         needed = mixture.parents.union(*(structure.parents[site] for site in mixture.labels))
-        for name, positions in joint.coordinates.items():
-            if name not in joint.latents:
-                support = structure.constant(lambda run: support_of(run.sites[name]))  # noqa: B023
-                for index, leaf in zip(*map(jax.tree.leaves, (positions, params[name])), strict=True):
-                    loc[index] = biject_to(support).inv(leaf)
-            elif fitted[name].start.shape[1:] == positions.shape:
+        joint.place_params(loc, params)
+        for name in joint.latents:
+            positions = joint.coordinates[name]
+            if fitted[name].start.shape[1:] == positions.shape:
                 loc[positions], scale[positions] = normal_parameters(fitted[name])
             elif name in needed:
                 raise ValueError(
@@ -54,13 +51,12 @@ class SampledRows:
         noise = rng.permuted(quantiles[:, None] * rng.choice([-1, 1], shape), axis=0)
         self.vectors = loc + scale * np.concatenate([noise, -noise])
 
-    @property
-    def weights(self) -> np.ndarray:
-        return self.counts[self.order]
-
     def atoms(self) -> dict[str, np.ndarray]:
         draws = jax.jit(jax.vmap(lambda v: self.mixture.atoms(self.joint.run(v)[0])))(self.vectors)
-        return {name: np.asarray(value, float)[:, self.order].mean(axis=0) for name, value in draws.items()}
+        return {
+            name: np.asarray(value, float)[:, self.order].mean(axis=0)
+            for name, value in draws.items()
+        }
 
     @cached_property
     def _rows(self) -> tuple[np.ndarray, np.ndarray]:
@@ -68,14 +64,14 @@ class SampledRows:
             run, rerun, _ = self.joint.run(vector)
             log_likelihoods, log_weights = self.mixture.terms(run, rerun, None)
             if self.mixture.sticks is not None:
-                prior = beta_parameters(unwrap(run.sites[self.mixture.sticks]["fn"])[0])
+                prior = stick_parameters(run.sites[self.mixture.sticks]["fn"])
                 log_weights = log_mean_weights(*prior, self.counts)[:, None]
             logits = log_likelihoods + log_weights
             probs = normalize(jnp.maximum(logits[self.order], FLOOR))[0]
             log_density = logsumexp(jnp.where(jnp.isnan(logits), -jnp.inf, logits).T)
             return (totals[0] + probs, jnp.logaddexp(totals[1], log_density)), None
 
-        rows = len(self.joint.structure.constant(self.mixture.rows)[1])
+        rows = len(self.mixture.rows(self.joint.structure.data_run(self.mixture.sites))[1])
         start = np.zeros((len(self.order), rows)), np.full(rows, -np.inf)
         totals = jax.jit(lambda vectors: jax.lax.scan(add, start, vectors)[0])(self.vectors)
         probs, log_density = (np.asarray(total, float) for total in totals)

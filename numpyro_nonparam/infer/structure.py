@@ -14,6 +14,7 @@ from numpyro_nonparam.infer.tracing import (
     Run,
     Site,
     execute,
+    masks,
     owner,
     placeholder,
     rows_of,
@@ -81,19 +82,34 @@ class Structure:
 
     def constant(self, get: Callable[[Run], T]) -> T:
         """Something from the model, in concrete arrays. Latent values are placeholders."""
-        found = get(self.run)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(found)):
-            found = get(self._eager_run)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(found)):
+        return get(self._run_with_concrete(get))
+
+    def _run_with_concrete(self, get: Callable[[Run], Any]) -> Run:
+        if not _is_traced(get(self.run)):
+            return self.run
+        if _is_traced(get(self._eager_run)):
             raise ValueError(
                 "The fit reads the data, so it cannot start under `jit` or `vmap`. Call "
                 "`svi.init` or `run` outside them; `svi.update` may then be transformed."
             )
-        return found
+        return self._eager_run
+
+    def data_run(self, sites: list[str]) -> Run:
+        """A run in which these sites' values, masks and scales are concrete arrays."""
+
+        def get(run: Run) -> Any:
+            found = [run.sites[name] for name in sites]
+            return [(site["value"], site["scale"], masks(site["fn"])) for site in found]
+
+        return self._run_with_concrete(get)
 
     @cached_property
     def _eager_run(self) -> Run:
         return execute(self.call, placeholder)
+
+
+def _is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _traced(value: Any) -> Any:
@@ -111,7 +127,7 @@ def _density_inputs(run: Run, name: str) -> Any:
         if process.family is not None:
             return traced, jax.tree.leaves(process.component)
         return traced, process.component_log_probs(site["value"])
-    if type(unwrap(site["fn"])[0]).__module__.startswith("numpyro_nonparam."):
+    if type(unwrap(site["fn"])).__module__.startswith("numpyro_nonparam."):
         # Our own distributions keep all their arrays in their pytrees, which is quicker to trace.
         return jax.tree.leaves((site["fn"], site["value"], site["scale"]))
     return site_log_prob(site)

@@ -48,7 +48,7 @@ class Run(NamedTuple):
 def execute(call: Call, choose: Callable[[Site], Any]) -> Run:
     """Run the model on all its rows, with ``choose(site)`` at each latent and ``param`` site."""
     with jax.core.eval_context():
-        key = jax.random.wrap_key_data(np.zeros(2, np.uint32), impl="threefry2x32")
+        key = jax.random.wrap_key_data(jax.device_put(np.zeros(2, np.uint32)), impl="threefry2x32")
     chooser = _Chooser(choose, call.is_batch)
     with handlers.block(), handlers.trace() as sites, handlers.seed(rng_seed=key), chooser:
         call.model(*call.args, **call.kwargs)
@@ -108,11 +108,14 @@ class _Chooser(AllRows):
 
 def _check_rows(site: Site, process: Any) -> np.ndarray:
     values, fn = site["value"], site["fn"]
-    mask = unwrap(fn)[1]
-    if not isinstance(mask, bool | jax.core.Tracer) and np.shape(values) == fn.shape():
-        # Masked rows often hold placeholders, such as NaN, so a real row stands in for them.
-        values, kept = np.array(values), np.broadcast_to(mask, fn.shape()[: np.ndim(mask)])
-        values[~kept] = values[kept][:1] if kept.any() else 0
+    for mask, _ in masks(fn):
+        if isinstance(mask, jax.core.Tracer):
+            return np.asarray(values)  # the run that reads the data has the mask, and checks them
+        kept = np.asarray(mask)
+        if kept.ndim and kept.any() and np.shape(values)[: kept.ndim] == kept.shape:
+            # Masked rows often hold placeholders, such as NaN, so a real row stands in for them.
+            values = np.array(values)
+            values[~kept] = values[kept][0]
     values = process.check(values, site["name"])
     rows = values.shape[: max(values.ndim - fn.event_dim, 0)]
     plates = fn.batch_shape
@@ -126,34 +129,39 @@ def _check_rows(site: Site, process: Any) -> np.ndarray:
     return values
 
 
-def unwrap(fn: Distribution) -> tuple[Distribution, Array]:
-    """What lies under plates, masks and ``to_event``, and the mask, which is ``True`` if none."""
-    mask = True
-    while isinstance(fn, ExpandedDistribution | MaskedDistribution | Independent):
-        if isinstance(fn, MaskedDistribution):
-            mask = fn._mask if mask is True else mask & fn._mask
-        elif isinstance(fn, Independent) and not isinstance(mask, bool):
-            mask = mask.reshape(mask.shape + (1,) * fn.reinterpreted_batch_ndims)
-        fn = fn.base_dist
-    return fn, mask
+def _layers(fn: Distribution) -> list[Distribution]:
+    wraps = isinstance(fn, ExpandedDistribution | MaskedDistribution | Independent)
+    return [fn, *_layers(fn.base_dist)] if wraps else [fn]
+
+
+def unwrap(fn: Distribution) -> Any:
+    """The distribution that lies under plates, masks and ``to_event``."""
+    return _layers(fn)[-1]
+
+
+def masks(fn: Distribution) -> list[tuple[Array, int]]:
+    """Each mask on ``fn``, with the number of event dimensions that it covers."""
+    return [(d._mask, d.event_dim) for d in _layers(fn) if isinstance(d, MaskedDistribution)]
+
+
+def _spread(array: Array, event_dim: int, base: Distribution) -> Array:
+    """Align an array over some layer's batch with the batch of the distribution under it."""
+    return namespace(array).reshape(array, np.shape(array) + (1,) * (event_dim - base.event_dim))
 
 
 def owner(fn: Distribution, processes: dict[str, Any]) -> str | None:
     """The name of the process that ``fn`` is, if any."""
-    base = unwrap(fn)[0]
+    base = unwrap(fn)
     return next((name for name, process in processes.items() if base is process), None)
 
 
 def rows_of(site: Site) -> tuple[Array, Array]:
     """A site's value as a list of rows, and how many times each counts after masks and scales."""
-    (base, mask), value = unwrap(site["fn"]), site["value"]
-    scale = 1.0 if site["scale"] is None else site["scale"]
-    xp = namespace(mask, scale)
-    shape = jnp.shape(value)[: jnp.ndim(value) - base.event_dim]
-    joined = site["fn"].event_dim - base.event_dim
-    scale = xp.reshape(scale, jnp.shape(scale) + (1,) * joined)
-    weights = xp.broadcast_to(scale * mask, shape).reshape(-1)
-    return value.reshape(-1, *base.event_shape), weights
+    fn, base, value = site["fn"], unwrap(site["fn"]), site["value"]
+    factors = [(1.0 if site["scale"] is None else site["scale"], fn.event_dim), *masks(fn)]
+    weights = math.prod(_spread(*factor, base) for factor in factors)
+    weights = namespace(weights).broadcast_to(weights, value.shape[: value.ndim - base.event_dim])
+    return value.reshape(-1, *base.event_shape), weights.reshape(-1)
 
 
 def site_log_prob(site: Site) -> Array:

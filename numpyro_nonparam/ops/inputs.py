@@ -34,7 +34,7 @@ def as_numbers(data: Any, name: str) -> np.ndarray:
     if scipy.sparse.issparse(data):
         data = data.toarray()
     elif np.ma.isMaskedArray(data):
-        data = data.astype(float).filled(np.nan)
+        data = np.ma.filled(data.astype(float), np.nan)
     try:
         array = np.asarray(data)
     except ValueError as error:

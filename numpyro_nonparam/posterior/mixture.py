@@ -14,10 +14,10 @@ from numpyro_nonparam.families.base import Parameters
 from numpyro_nonparam.ops.arrays import normalize, take
 
 
-def in_use(counts: np.ndarray) -> np.ndarray:
-    """The components that hold at least half a row, largest first. The largest always counts."""
+def in_use(counts: np.ndarray, listed: np.ndarray) -> np.ndarray:
+    """The components that the fit listed as clusters, largest first."""
     order = np.argsort(-counts, kind="stable")
-    return order[: max(np.sum(counts >= 0.5), 1)]
+    return order[listed[order] > 0.5]
 
 
 class RowScores(Protocol):
@@ -103,11 +103,13 @@ class ConjugateRows:
         return self._by_chunk(lambda x: normalize(self._logits(x))[0].T)
 
     def labels(self) -> np.ndarray:
-        return self._by_chunk(lambda x: self._logits(x).argmax(axis=0))
+        return self.rows.labels(self._natural, self.log_weights)
 
     def log_density(self) -> np.ndarray:
         # All the components without rows have the prior for their posterior, so they count as one.
-        parameters = jax.tree.map(lambda a, b: np.concatenate([a, [b]]), self.posteriors, self.prior)
+        parameters = jax.tree.map(
+            lambda a, b: np.concatenate([a, [b]]), self.posteriors, self.prior
+        )
         spare = np.delete(self.weights, self.order).sum() + np.finfo(float).tiny
         log_weights = np.log(np.append(self.weights[self.order], spare))[:, None]
         return self._by_chunk(

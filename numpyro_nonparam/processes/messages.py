@@ -17,7 +17,7 @@ def announce(process: Any, name: str, site: str, size: int) -> int:
 
     :param size: the number of components unless a :class:`Capacities` handler says otherwise.
     """
-    message = {
+    message: dict[str, Any] = {
         "type": "process",
         "name": f"{name}/{site}",
         "process": process,

@@ -81,7 +81,9 @@ class DPMixture(StickMixture):
         if hasattr(component, "log_prob"):
             component = as_numpyro(component)
             truncation = _ready_size(component, truncation)
-        elif isinstance(component, type) or not (isinstance(component, Family) or callable(component)):
+        elif isinstance(component, type) or not (
+            isinstance(component, Family) or callable(component)
+        ):
             raise TypeError(
                 "`component` must be a family, such as `families.Gaussian.from_data(y)`, a "
                 f"function of no arguments, or a distribution; got {component!r}."
@@ -109,7 +111,9 @@ class DPMixture(StickMixture):
         super().__init__(log_weights, component, validate_args=False)
 
     def _sample_family(self, name: str, family: Family, plate: numpyro.plate) -> Distribution:
-        hyper = {key: numpyro.sample(f"{name}/{key}", fn) for key, fn in family.hyperpriors().items()}
+        hyper = {
+            key: numpyro.sample(f"{name}/{key}", fn) for key, fn in family.hyperpriors().items()
+        }
         self.base_measure = family.prior(hyper)
         with plate:
             atoms = numpyro.sample(f"{name}/atoms", family.atoms(self.base_measure))
@@ -139,12 +143,10 @@ def check_support(fn: Distribution, data: Any, name: str) -> np.ndarray:
     if support.is_discrete:
         refuse(values % 1 != 0, values, name, "but the components are discrete")
         values = values.astype(int)
-    if not jax.tree.leaves(support) or all(
-        isinstance(bound, numbers.Real) for bound in jax.tree.leaves(support)
-    ):
-        if support is not constraints.real:
-            with jax.core.eval_context():
-                refuse(~np.asarray(support(values)), values, name, problem)
+    is_shared = all(isinstance(bound, numbers.Real) for bound in jax.tree.leaves(support))
+    if is_shared and support is not constraints.real:
+        with jax.core.eval_context():
+            refuse(~np.asarray(support(values)), values, name, problem)
     return values
 
 
@@ -197,7 +199,7 @@ def _checked_result(component: Any, size: int) -> Distribution:
     if component.batch_shape[-1:] != (size,):
         raise ValueError(
             f"The `component` function returned batch shape {component.batch_shape}, whose last "
-            f"dimension should be the {size} components. Sample its parameters inside the function, "
-            "and move columns into the event with `.to_event(1)`."
+            f"dimension should be the {size} components. Sample its parameters inside the "
+            "function, and move columns into the event with `.to_event(1)`."
         )
     return component

@@ -1,0 +1,139 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Starting a search with no closed form, and carrying it from a sample to all the rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_nonparam.allocations.mixture import Sticks
+from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.progress import Stopping
+from numpyro_nonparam.engine.search import fit_mixture
+from numpyro_nonparam.engine.slots import (
+    FLOOR,
+    Labels,
+    Mixture,
+    Objective,
+    SlotSearch,
+    State,
+    arrange,
+)
+from numpyro_nonparam.families import Gaussian
+
+# Moves are sought on about this many rows of a mixture; the fit then converges on all of them.
+_SEARCH_ROWS = 3000
+
+
+class Guess(NamedTuple):
+    """A mixture's rows in standard units, ``(C, rows)``, with their weights and first labels."""
+
+    points: np.ndarray
+    weights: np.ndarray
+    labels: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(np.unique(self.labels))
+
+
+def gaussian_guess(rng: np.random.Generator, table: np.ndarray, weights: np.ndarray) -> Guess:
+    """Label rows by a Gaussian mixture, which is quick and is seldom many moves from right."""
+    family = Gaussian.from_data(table, covariance="full" if table.shape[1] <= 20 else "diagonal")
+    rows = Rows(family, family.encode(table), weights)
+    counted = rows.take(np.flatnonzero(weights))
+    state = fit_mixture(rng, counted, Sticks.fixed(1.0), Stopping(1e-3)).state
+    return Guess(rows.x, weights, rows.labels(state.natural, state.log_weights))
+
+
+def fit_slots(
+    rng: np.random.Generator,
+    make_objective: Callable[[list[np.ndarray | None], list[np.ndarray]], Objective],
+    point: np.ndarray,
+    guesses: list[Guess],
+    slots: list[np.ndarray],
+    stopping: Stopping,
+) -> tuple[SlotSearch, State]:
+    """
+    Fit any number of mixtures, and whatever else the objective holds.
+
+    :param make_objective: from each mixture's rows (``None`` for all) and their weights.
+    :param slots: for each mixture, the coordinates that seem to belong to each of its slots.
+    """
+    indices = [_search_rows(rng, guess.labels) for guess in guesses]
+    samples = [
+        guess if index is None else Guess(*(array[..., index] for array in guess))
+        for guess, index in zip(guesses, indices, strict=True)
+    ]
+    objective = make_objective(indices, [sample.weights for sample in samples])
+    labels = [_spread_evenly(len(s), len(g.labels)) for s, g in zip(slots, samples, strict=True)]
+    for own in slots:
+        point[0, own] = point[0, own[0]]
+    swappable = [
+        s if _are_interchangeable(rng, objective, point, labels, s) else None for s in slots
+    ]
+
+    def mixtures(guesses: list[Guess]) -> list[Mixture]:
+        return [Mixture(g.points, g.weights, s) for g, s in zip(guesses, swappable, strict=True)]
+
+    sampled = any(index is not None for index in indices)
+    search = SlotSearch(objective, mixtures(samples), Stopping(1e-4) if sampled else stopping)
+    for i, (mixture, sample) in enumerate(zip(search.mixtures, samples, strict=True)):
+        point, labels[i] = arrange(mixture, point, labels[i], _columns(sample, len(slots[i])))
+    state = search.refit(point, labels)
+    if state.bound < FLOOR / 1e6:
+        raise ValueError(
+            "The model's log density or its gradient is not finite. Check that the data lie in "
+            "the support of the likelihood, and that every scale is positive."
+        )
+    state = search.run(state)
+    if not sampled:
+        return search, state
+
+    objective = make_objective([None] * len(guesses), [guess.weights for guess in guesses])
+    labels = [
+        old._replace(shares=np.outer(old.shares.mean(axis=1), np.ones(len(guess.labels))))
+        for old, guess in zip(state.evaluation.labels, guesses, strict=True)
+    ]
+    search = SlotSearch(objective, mixtures(guesses), stopping)
+    labels = objective(state.point, labels, False).labels
+    return search, search.run(search.settle(state.point, labels, False), births_only=True)
+
+
+def _search_rows(rng: np.random.Generator, labels: np.ndarray) -> np.ndarray | None:
+    """A sample of the rows that keeps some of even the smallest clusters; ``None`` for all."""
+    if len(labels) <= 2 * _SEARCH_ROWS:
+        return None
+    chances = np.maximum(_SEARCH_ROWS / len(labels), 30 / np.bincount(labels)[labels])
+    return np.flatnonzero(rng.random(len(labels)) < chances)
+
+
+def _spread_evenly(slots: int, rows: int) -> Labels:
+    return Labels(np.full((slots, rows), 1 / slots), np.ones(slots, bool), np.zeros(rows))
+
+
+def _columns(guess: Guess, slots: int) -> list[tuple[int, np.ndarray]]:
+    """Hard responsibilities for at most ``slots`` clusters; the smallest join their nearest."""
+    clusters = [guess.labels == label for label in np.unique(guess.labels)]
+    while len(clusters) > slots:
+        clusters.sort(key=np.sum, reverse=True)
+        centres = np.array([guess.points[:, rows].mean(axis=1) for rows in clusters])
+        clusters[((centres[:-1] - centres[-1]) ** 2).sum(axis=1).argmin()] |= clusters[-1]
+        clusters.pop()
+    return [(0, rows.astype(float)) for rows in clusters]
+
+
+def _are_interchangeable(
+    rng: np.random.Generator,
+    objective: Objective,
+    point: np.ndarray,
+    even: list[Labels],
+    slots: np.ndarray,
+) -> bool:
+    """Whether, with the rows spread evenly, rotating the slots just rotates their gradients."""
+    point, rotated = point.copy(), np.roll(slots, 1, axis=0)
+    point[0, slots] += 0.3 * rng.normal(size=slots.shape)
+    before = objective(point, even, True).gradient[:, rotated]
+    point[:, slots] = point[:, rotated]
+    after = objective(point, even, True).gradient[:, slots]
+    return slots.size > 0 and np.allclose(after, before, 1e-3, 1e-5 * np.abs(before).max())

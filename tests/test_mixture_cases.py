@@ -1,0 +1,223 @@
+"""Kinds of data that break mixture packages, under default settings."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import adjusted_rand_score
+
+from benchmarks.problems import BLOB_CENTRES, four_blobs, large_mixture
+from numpyro_nonparam import DPMixture, families, models
+from numpyro_nonparam.truncation import TruncationWarning
+from tests.helpers import cluster, fit, observing
+
+BLOBS, LABELS = four_blobs()
+
+
+def assert_finds(summary, labels, at_least=0.99):
+    assert summary.num_clusters == len(np.unique(labels))
+    assert adjusted_rand_score(labels, summary.labels) > at_least
+
+
+def groups(centres, rows, sd=1.0, seed=0):
+    labels = np.repeat(np.arange(len(centres)), rows)
+    return np.random.default_rng(seed).normal(np.asarray(centres)[labels], sd), labels
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_four_blobs(seed):
+    y, labels = four_blobs(seed)
+    assert_finds(cluster(y, seed), labels)
+    known = families.Gaussian(np.zeros(2), 0.2, covariance=1.0)
+    assert_finds(cluster(y, seed, family=known, concentration=0.1, truncation=10), labels)
+
+
+@pytest.mark.parametrize(
+    ("scale", "shift"), [(1000, 50_000), (0.001, 0), (1, [1.7e9, 0]), ([1e-8, 1e8], 0)]
+)
+def test_units_do_not_matter(scale, shift):
+    y, _ = groups(BLOB_CENTRES, [100, 200, 300, 150])
+    plain, moved = cluster(y), cluster(y * scale + shift)
+    assert_array_equal(moved.labels, plain.labels)
+    assert_allclose((moved.atoms["loc"] - shift) / scale, plain.atoms["loc"], atol=1e-3)
+    log_jacobian = np.log(np.ones(2) * scale).sum()
+    assert_allclose(moved.log_density, plain.log_density - log_jacobian, atol=0.01)
+
+
+@pytest.mark.parametrize("truncation", [4, 10, 20, 40, None])
+@pytest.mark.parametrize("concentration", [0.01, 0.1, 1.0, 10.0])
+def test_neither_cap_nor_concentration_matters(truncation, concentration):
+    assert_finds(cluster(BLOBS, truncation=truncation, concentration=concentration), LABELS)
+
+
+@pytest.mark.parametrize(
+    "options", [{"discount": 0.5}, {"prior": "dirichlet", "truncation": 30}], ids=str
+)
+def test_other_weight_priors(options):
+    post = fit(models.mixture(BLOBS, **options), BLOBS)
+    assert_finds(post["mix"], LABELS)
+    assert "gradient" not in post.guide.explain()
+
+
+def test_a_cap_warns_only_if_it_binds():
+    with pytest.warns(TruncationWarning, match="cap of 3 .* binds"):
+        assert cluster(BLOBS, truncation=3).num_clusters == 3
+    y = np.random.default_rng(0).normal(5, 2, 500)
+    single = cluster(y, truncation=1)
+    assert_allclose(
+        [single.atoms["loc"], single.atoms["covariance"]], [[y.mean()], [y.var()]], 0.02
+    )
+
+
+@pytest.mark.parametrize(
+    "centres",
+    [
+        20.0 * np.indices((10, 10)).reshape(2, -1).T,
+        10.0 * np.arange(100),
+        np.random.default_rng(0).normal(0, 20, (100, 5)),
+    ],
+    ids=["grid", "line", "scattered"],
+)
+def test_a_hundred_clusters(centres):
+    y, labels = groups(centres, 30)
+    post = fit(models.mixture(y), y)
+    assert_finds(post["mix"], labels)
+    trace = numpyro.handlers.trace(numpyro.handlers.seed(post.model, 0)).get_trace(y)
+    assert len(trace["mix/weights"]["value"]) > 100
+
+
+@pytest.mark.parametrize("columns", [1, 2, 8])
+@pytest.mark.parametrize("rows", [50, 300, 3000, 100_000])
+def test_one_gaussian(rows, columns):
+    assert cluster(np.random.default_rng(rows).normal(size=(rows, columns))).num_clusters == 1
+
+
+@pytest.mark.parametrize("rows", [200, 5000])
+def test_tight_clusters_in_float32(rows):
+    y, labels = groups([[0, 0], [1000, 0], [2000, 1000]], rows, sd=0.01)
+    summary = cluster(y.astype(np.float32))
+    assert_finds(summary, labels)
+    assert_allclose(np.diagonal(summary.atoms["covariance"], 0, 1, 2) ** 0.5, 0.01, rtol=0.1)
+
+
+@pytest.mark.parametrize("rows", [5000, 10_000, 200_000])
+def test_a_small_far_cluster(rows):
+    y, labels = groups([[0, 0], [15, 15]], [rows, 10])
+    assert_finds(cluster(y), labels)
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        np.column_stack([BLOBS, np.full(800, 7.0)]),
+        np.column_stack([BLOBS, BLOBS[:, 0]]),
+        BLOBS.round(),
+    ],
+    ids=["constant column", "identical columns", "rounded"],
+)
+def test_degenerate_columns(y):
+    summary = cluster(y)
+    assert_finds(summary, LABELS)
+    assert np.isfinite(summary.log_density).all()
+
+
+@pytest.mark.parametrize("copies", [2, 3])
+def test_duplicated_rows(copies):
+    assert_finds(cluster(np.repeat(BLOBS, copies, axis=0)), np.repeat(LABELS, copies))
+
+
+@pytest.mark.parametrize(
+    "y",
+    [BLOBS[:1], BLOBS[:2], [3.0], np.ones((50, 2)), np.random.default_rng(0).normal(size=(10, 40))],
+    ids=["one row", "two rows", "one number", "all equal", "wide"],
+)
+def test_hardly_any_data(y):
+    summary = cluster(y)
+    assert summary.num_clusters == 1 and np.isfinite(summary.log_density).all()
+    assert_allclose(summary.atoms["loc"][0], np.mean(y, axis=0), atol=0.1)
+
+
+def test_a_gross_outlier_leaves_the_rest_alone():
+    assert_finds(cluster(np.vstack([BLOBS, [1e9, 0]])), np.append(LABELS, 4))
+
+
+@pytest.mark.parametrize(("clusters", "rows", "columns"), [(6, 100, 50), (5, 200, 200)])
+def test_many_columns(clusters, rows, columns):
+    y, labels = groups(np.random.default_rng(1).normal(0, 3, (clusters, columns)), rows)
+    assert_finds(cluster(y), labels)
+
+
+def test_many_rows():
+    y, labels = large_mixture(1, rows=60_000)
+    assert_finds(cluster(y), labels)
+
+
+def test_new_rows():
+    post = fit(models.mixture(BLOBS), BLOBS)
+    axis = np.arange(-20, 20, 0.2)
+    grid = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
+    assert_allclose(np.exp(post.on(grid)["mix"].log_density).sum() * 0.04, 1, atol=0.01)
+
+    new = post.on(np.vstack([BLOB_CENTRES, [60, 60]]))["mix"]
+    assert_array_equal(
+        new.labels[:4], [post["mix"].labels[np.argmax(k == LABELS)] for k in range(4)]
+    )
+    assert -np.inf < new.log_density[4] < new.log_density[:4].min() - 15
+    assert_allclose(new.probs.sum(axis=1), 1)
+    assert len(post["mix"].labels) == len(BLOBS)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        np.ndarray.tolist,
+        lambda y: y.astype(np.int16),
+        lambda y: pd.DataFrame(y).astype("Int64"),
+        lambda y: pd.DataFrame(y).astype({0: "Float64", 1: "int8"}),
+        scipy.sparse.csr_matrix,
+    ],
+    ids=["lists", "int16", "nullable", "mixed", "sparse"],
+)
+def test_data_as_users_hold_it(hold):
+    y = (5 * BLOBS).round()
+    assert_allclose(cluster(hold(y)).log_density, cluster(y).log_density)
+
+
+def test_frame_columns_are_matched_by_name():
+    frame = pd.DataFrame(BLOBS, columns=["a", "b"])
+    family = families.Gaussian.from_data(frame)
+    post = fit(observing(lambda: DPMixture("mix", family)), frame)
+    assert_array_equal(post.on(frame[["b", "a"]])["mix"].labels, post["mix"].labels)
+    with pytest.raises(ValueError, match=r"lacks the columns \['b'\]"):
+        post.on(frame[["a"]])
+
+
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [
+        (np.zeros((5, 3)), r"`y` has shape \(5, 3\).* 2 columns"),
+        (np.zeros(2), r"`y` has shape \(2,\)"),
+        ([[0, 0], [np.inf, 0]], "`y` holds inf at row 1, column 0"),
+    ],
+)
+def test_bad_new_rows(y, message):
+    with pytest.raises(ValueError, match=message):
+        fit(models.mixture(BLOBS), BLOBS).on(y)
+
+
+@pytest.mark.parametrize(("count", "shown"), [(2.5, "2.5"), (-1, "-1")])
+def test_bad_counts(count, shown):
+    def component():
+        return dist.Poisson(numpyro.sample("rate", dist.Gamma(1.0, 0.1)))
+
+    with pytest.raises(ValueError, match=f"`y` holds {shown} at row 2"):
+        fit(observing(lambda: DPMixture("mix", component)), np.array([1, 0, count, 4]))
+
+
+def test_a_column_vector_is_not_broadcast_against_the_plate():
+    family = families.Gaussian.from_data(BLOBS[:, 0])
+    with pytest.raises(ValueError, match=r"`y` has shape \(800, 1\)"):
+        fit(observing(lambda: DPMixture("mix", family)), BLOBS[:, :1])
