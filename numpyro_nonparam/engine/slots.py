@@ -236,7 +236,7 @@ class SlotSearch:
         slots, shares, _ = self._clusters(state, index)
         points, weights, _ = self.mixtures[index]
         evidence, moves = state.evaluation.labels[index].evidence, []
-        for k in slots[::-1].tolist():
+        for k in map(int, slots[::-1]):
             rows = np.flatnonzero(shares[k] * weights > 0.01 * weights.mean())
             if len(rows) < 2:
                 continue
@@ -257,7 +257,7 @@ class SlotSearch:
         # The worst of n ordinary rows lies about log n below the rest.
         if np.median(evidence) - evidence[worst] < np.log(len(evidence)) + 2:
             return []
-        host = shares[:, worst].argmax()
+        host = int(shares[:, worst].argmax())
         distances = ((points - points[:, [worst]]) ** 2).sum(axis=0)
         part = shares[host] * (distances <= np.quantile(distances[shares[host] > 0.1], 0.5) / 9)
         return [_Move((host,), [(host, part), (host, shares[host] - part)])]

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Ready-made models. Each is an ordinary NumPyro model, built from public pieces alone."""
+"""The ready-made mixture."""
 
 from collections.abc import Callable
 from typing import Any
