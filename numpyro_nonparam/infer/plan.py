@@ -84,7 +84,7 @@ def _refuse_unfittable(structure: Structure) -> None:
     if not structure.shapes:
         raise ValueError("The model has no latent sites, so there is nothing to fit.")
     for name, uses in structure.uses.items():
-        if not uses:
+        if not uses and isinstance(structure.run.processes[name], DPMixture):
             raise ValueError(
                 f"No site has {name!r} as its distribution, so its rows cannot be found. Use "
                 "`numpyro.sample(name, mix, obs=y)`, transforming the data and not the mixture."
