@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
+from numpyro_nonparam.ops.arrays import namespace
 from numpyro_nonparam.ops.partitions import compare_neighbours
-from numpyro_nonparam.ops.special import namespace
 
 
 class _LogWeights(constraints._SingletonConstraint):

@@ -16,7 +16,8 @@ from numpyro.distributions.util import validate_sample
 from numpyro_nonparam.distributions.constraints import log_weights as log_weights_constraint
 from numpyro_nonparam.distributions.tfp import as_numpyro
 from numpyro_nonparam.distributions.util import register_vmap_over
-from numpyro_nonparam.ops.special import logsumexp, namespace
+from numpyro_nonparam.ops.arrays import namespace
+from numpyro_nonparam.ops.special import logsumexp
 
 _BOUNDED = (
     constraints.greater_than,

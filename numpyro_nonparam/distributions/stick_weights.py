@@ -14,7 +14,7 @@ from numpyro_nonparam.distributions import constraints
 from numpyro_nonparam.distributions.logit_beta import LogitBeta
 from numpyro_nonparam.distributions.transforms import LogitStickBreaking
 from numpyro_nonparam.distributions.util import check_same_event, check_size, register_vmap_over
-from numpyro_nonparam.ops.special import namespace
+from numpyro_nonparam.ops.arrays import namespace
 from numpyro_nonparam.ops.sticks import break_sticks
 
 

@@ -39,9 +39,12 @@ def log_gamma_draws(key: Array, concentration: ArrayLike) -> Array:
     True
     """
     concentration = jnp.asarray(concentration, jnp.result_type(concentration, float))
-    dtype = concentration.dtype
-    uniform = jax.random.uniform(key, (_BOOST + 2 * _PROPOSALS, *concentration.shape), dtype)
+    # Flat random arrays compile several times faster than shaped ones.
+    shape, dtype, concentration = concentration.shape, concentration.dtype, concentration.ravel()
+    layers = _BOOST + 2 * _PROPOSALS
+    uniform = jax.random.uniform(key, (layers * concentration.size,), dtype)
     uniform += jnp.finfo(dtype).eps / 2  # the middle of each cell of the grid: never 0 or 1
+    uniform = uniform.reshape(layers, concentration.size)
     for_boost, for_normal, for_test = jnp.split(uniform, [_BOOST, _BOOST + _PROPOSALS])
 
     d = concentration + (_BOOST - 1 / 3)
@@ -51,9 +54,9 @@ def log_gamma_draws(key: Array, concentration: ArrayLike) -> Array:
     for proposal in range(_PROPOSALS):
         normal = jnp.where(accepted[proposal], normals[proposal], normal)
 
-    steps = np.arange(_BOOST, dtype=dtype).reshape((-1,) + (1,) * concentration.ndim)
+    steps = np.arange(_BOOST, dtype=dtype)[:, None]
     boost = jnp.sum(jnp.log(for_boost) / (concentration + steps), axis=0)
-    return jnp.log(d) + 3 * jnp.log1p(normal * lax.rsqrt(9 * d)) + boost
+    return (jnp.log(d) + 3 * jnp.log1p(normal * lax.rsqrt(9 * d)) + boost).reshape(shape)
 
 
 def _log_acceptance(normal: Array, d: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from numpyro_nonparam.ops.special import namespace
+from numpyro_nonparam.ops.arrays import namespace
 
 
 @jax.jit

@@ -7,11 +7,9 @@ leading terms on paper and add these small remainders.
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.scipy.special import digamma, gammaln
 from jax.typing import ArrayLike
@@ -19,11 +17,6 @@ from jax.typing import ArrayLike
 # From here on, five terms of Stirling's series are good to 2e-14.
 _ASYMPTOTIC = 10.0
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66)
-
-
-def namespace(*values: Any) -> Any:
-    """``jax.numpy`` if any value is a JAX array; otherwise ``numpy``, which compiles nothing."""
-    return jnp if any(isinstance(value, Array) for value in values) else np
 
 
 def safe_log(x: ArrayLike) -> Array:
@@ -44,6 +37,7 @@ def _small_and_large(x: ArrayLike) -> tuple[Array, Array, Array]:
     return is_small, jnp.where(is_small, x, _ASYMPTOTIC), jnp.where(is_small, _ASYMPTOTIC, x)
 
 
+@jax.custom_jvp
 def gammaln_remainder(x: ArrayLike) -> Array:
     r""":math:`\log \Gamma(x) - (x \log x - x)`, for :math:`x > 0`."""
     is_small, small, large = _small_and_large(x)
@@ -60,12 +54,18 @@ def digamma_remainder(x: ArrayLike) -> Array:
     return jnp.where(is_small, digamma(small) - jnp.log(small), series)
 
 
+@jax.custom_jvp
 def exp_remainder(x: ArrayLike) -> Array:
     r""":math:`e^x - 1 - x`, with full relative precision near 0."""
     is_small = jnp.abs(x) < 0.1
     small = jnp.where(is_small, x, 0.0)
     series = small**2 * _polynomial(small, [1 / math.factorial(n) for n in range(2, 10)])
     return jnp.where(is_small, series, jnp.expm1(x) - x)
+
+
+# Differentiating the series and their branches would treble what there is to compile.
+gammaln_remainder.defjvps(lambda tangent, _, x: tangent * digamma_remainder(x))
+exp_remainder.defjvps(lambda tangent, _, x: tangent * jnp.expm1(x))
 
 
 @jax.jit
