@@ -46,3 +46,31 @@ def labelled_ten(data):
     penguins = pd.read_csv(Path(data) / "penguins" / "penguins.csv").dropna(subset=MEASUREMENTS)
     sets["penguins"] = penguins[MEASUREMENTS].to_numpy(), pd.factorize(penguins["species"])[0]
     return sets
+
+
+def with_gaps(y, share=0.1, seed=0):
+    """A copy with that share of its cells missing at random."""
+    return np.where(np.random.default_rng(seed).random(y.shape) < share, np.nan, y)
+
+
+def discrete_rows(family, seed=0, rows=1000, clusters=5):
+    """Rows from a mixture of the named family, their labels, and the options of its ``from_data``."""
+    rng = np.random.default_rng(seed)
+    labels = rng.choice(clusters, rows, p=rng.dirichlet(np.full(clusters, 10.0)))
+
+    def chances(columns, *levels):
+        return rng.dirichlet(np.full(levels or 2, 0.5), (clusters, columns))[labels]
+
+    if family == "Poisson":
+        y = rng.poisson(rng.lognormal(1.5, 1.0, (clusters, 8))[labels])
+    elif family == "Exponential":
+        y = rng.exponential(rng.lognormal(0.0, 2.0, (clusters, 10))[labels])
+    elif family == "Bernoulli":
+        y = rng.binomial(1, chances(24)[..., 0])
+    elif family == "Binomial":
+        y = rng.binomial(10, chances(6)[..., 0])
+    elif family == "Categorical":
+        y = (chances(12, 4).cumsum(axis=-1) < rng.random((rows, 12, 1))).sum(axis=-1)
+    else:
+        y = rng.multinomial(30, chances(1, 20)[:, 0])
+    return y.astype(float), labels, {"total_count": 10} if family == "Binomial" else {}

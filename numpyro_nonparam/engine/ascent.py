@@ -8,6 +8,7 @@ import numpy as np
 
 from numpyro_nonparam.allocations.mixture import Sticks
 from numpyro_nonparam.engine.passes import Rows, Totals
+from numpyro_nonparam.engine.threads import serial_blas
 from numpyro_nonparam.families.base import Family, Hyper
 
 _EMPTY = 0.9
@@ -59,6 +60,7 @@ class Ascent:
     rows: Rows
     sticks: Sticks
 
+    @serial_blas()
     def evaluate(self, statistics: np.ndarray, hyper: Hyper, tune: bool = False) -> State:
         """Sort the components, optionally tune the hyperparameters to them, and make a pass."""
         family = self.rows.family

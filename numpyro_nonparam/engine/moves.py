@@ -15,6 +15,7 @@ import numpy as np
 from numpyro_nonparam.engine.ascent import Ascent, State, expectations
 from numpyro_nonparam.engine.passes import Rows, local_step
 from numpyro_nonparam.engine.seeding import bisections, neighbourhoods
+from numpyro_nonparam.ops.arrays import normalize
 
 # A move is refitted to at most this many rows, which is plenty to tell one cluster from two.
 _REFIT_ROWS = 4000
@@ -75,12 +76,21 @@ class Proposer:
             members = [(i, share[i]) for i, share in zip(indices, shares, strict=True)]
             return _Assignment(shares.argmax(axis=0), evidence, members)
         # Drawn labels make each component's rows a fair sample of it, with nothing K x N held.
-        quantiles = 1 - self.rng.random(len(rows), np.float32)
-        labels, evidence = rows.assign(
-            state.natural, state.log_weights, state.statistics, quantiles
-        )
+        seed = self.rng.integers(2**32)
+
+        def draw(chunk: Rows) -> tuple[np.ndarray, np.ndarray]:
+            logits = chunk.score(state.natural)[0] + state.log_weights[:, None]
+            shares, evidence = normalize(logits.astype(np.float32))
+            quantiles = 1 - np.random.default_rng(seed).random(len(chunk), np.float32)
+            passed, running = np.zeros(len(chunk), np.int16), np.zeros_like(quantiles)
+            for share in shares[:-1]:
+                running += share
+                passed += running < quantiles
+            return passed, evidence
+
+        labels, evidence = map(np.concatenate, zip(*rows.by_chunk(draw, state.size), strict=True))
         ends = np.cumsum(np.bincount(labels, minlength=state.size))[:-1]
-        order = np.argsort(labels.astype(np.min_scalar_type(state.size)), kind="stable")
+        order = np.argsort(labels, kind="stable")
         members = [(i, np.broadcast_to(1.0, len(i))) for i in np.split(order, ends)]
         return _Assignment(labels, evidence, members)
 
@@ -166,7 +176,7 @@ class Proposer:
         state, count = self.state, min(_BIRTH_ROWS, len(self.rows) // 2)
         if count == 0:
             return []
-        misfit = self._assignment.evidence + self.family.log_base(self.rows.x)
+        misfit = self._assignment.evidence + self.rows.log_bases
         worst = np.argpartition(misfit, count - 1)[:count]
         worst = worst[np.argsort(misfit[worst])]
         rows = self.rows.take(worst)
@@ -176,10 +186,15 @@ class Proposer:
             weight[group] = rows.weights[group]
         hosts = self._assignment.labels[worst[[group[0] for group in groups]]]
         born = rows.score(state.natural[hosts])[1](weights)
-        sizes = born[:, 0]
-        gains = (
-            self.family.log_evidence(state.hyper, born) - weights @ self._assignment.evidence[worst]
-        )
+        if rows.is_linear:
+            gains = self.family.log_evidence(state.hyper, born)
+        else:
+            # The local latent variables suit the hosts, and must first be fitted to the newborn.
+            for _ in range(4):
+                natural, divergences = expectations(self.family, state.hyper, born)
+                log_likelihoods, summarize = rows.score(natural)
+                gains, born = (log_likelihoods * weights).sum(1) - divergences, summarize(weights)
+        sizes, gains = born[:, 0], gains - weights @ self._assignment.evidence[worst]
         # The rows' evidence included their share of their old components' weights.
         gains += sizes * state.log_weights[hosts]
         for i, (host, size) in enumerate(zip(hosts, sizes, strict=True)):

@@ -1,19 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
 """The pass over the data: local steps, chunk by chunk, whose statistics add."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from numpyro_nonparam.engine.threads import spread
 from numpyro_nonparam.families.base import Family, Scorer
 from numpyro_nonparam.ops.arrays import Array, normalize
+
+T = TypeVar("T")
 
 HOST_ROWS = 10_000
 """Up to this many rows, a whole fit in NumPy takes less time than compiling its passes."""
@@ -51,14 +52,15 @@ class Rows:
     Encoded data, and passes over it. No rows-by-components matrix is held for large data.
 
     :param family: the family that encoded it.
-    :param x: an array of shape ``(C, N)``.
+    :param x: an array, or a sparse one, of shape ``(C, N)``.
     :param weights: how many times each row counts.
     """
 
-    def __init__(self, family: Family, x: np.ndarray, weights: np.ndarray | None = None) -> None:
+    def __init__(self, family: Any, x: np.ndarray, weights: np.ndarray | None = None) -> None:
         self.family, self.x = family, x
         self.weights = np.ones(x.shape[1]) if weights is None else weights
-        self._device_blocks: dict[Any, list[Any]] = {}
+        self._on_device: dict[Any, Any] = {}
+        self._compiled: set[Any] = set()
 
     def __len__(self) -> int:
         return self.x.shape[1]
@@ -67,17 +69,33 @@ class Rows:
     def on_host(self) -> bool:
         return len(self) <= HOST_ROWS
 
-    def take(self, index: np.ndarray, weights: np.ndarray | float = 1.0) -> "Rows":
+    def take(self, index: np.ndarray | slice, weights: np.ndarray | float = 1.0) -> "Rows":
         return Rows(self.family, self.x[:, index], self.weights[index] * weights)
 
     @cached_property
     def score(self) -> Scorer:
         """The family's scorer for all rows at once, in NumPy."""
-        return self.family.scorer(np.ascontiguousarray(self.x))
+        return self.family.scorer(np.ascontiguousarray(self.x) if self._is_dense else self.x)
+
+    @property
+    def _is_dense(self) -> bool:
+        return isinstance(self.x, np.ndarray)
+
+    @cached_property
+    def is_linear(self) -> bool:
+        return self.family.is_linear(self.x)
+
+    @cached_property
+    def log_bases(self) -> Array:
+        return self.family.log_base(self.x)
 
     @cached_property
     def log_base(self) -> float:
-        return float(np.sum(self.weights * self.family.log_base(self.x)))
+        return float(np.sum(self.weights * self.log_bases))
+
+    @cached_property
+    def _compiles(self) -> bool:
+        return not self.on_host and self.family.compiles(self.x)
 
     def sweep(self, natural: np.ndarray, log_weights: np.ndarray, typical: np.ndarray) -> Totals:
         """
@@ -85,70 +103,69 @@ class Rows:
 
         :param typical: statistics like those that the pass will return, to judge precision by.
         """
-        if self.on_host:
-            statistics, _, evidence = local_step(self.score, natural, log_weights, self.weights)
-            return Totals(statistics, evidence @ self.weights)
-        dtype, error = _precision(natural, typical)
-        results = self._map(_sweep_block, natural, log_weights, dtype)
-        statistics = np.sum([result[0] for result in results], axis=0)[: len(natural)]
-        # Rounding the parameters shifts every row of a component alike, so that error would add up.
-        rounding = np.sum(statistics * (natural - natural.astype(dtype)))
-        return Totals(statistics, sum(result[1] for result in results) + rounding, error)
+        if self._compiles:
+            return self._compiled_sweep(natural, log_weights, typical)
 
-    def assign(
-        self, natural: np.ndarray, log_weights: np.ndarray, typical: np.ndarray, quantiles: Array
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's label, drawn at the given uniform ``quantiles``, and its evidence."""
-        dtype, _ = _precision(natural, typical)
-        results = self._map(_assign_block, natural, log_weights, dtype, _blocked(quantiles, dtype))
-        labels, evidence = (np.concatenate(part, None) for part in zip(*results, strict=True))
-        return np.minimum(labels[: len(self)], len(natural) - 1), evidence[: len(self)]
+        def totals(chunk: Rows) -> tuple[np.ndarray, float]:
+            statistics, _, evidence = local_step(chunk.score, natural, log_weights, chunk.weights)
+            return statistics, evidence @ chunk.weights
+
+        return Totals(*map(sum, zip(*self.by_chunk(totals, len(natural)), strict=True)))
 
     def labels(self, natural: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
         """Each row's most probable component."""
-        return self.by_chunk(
-            lambda x: (self.family.scorer(x)(natural)[0] + log_weights[:, None]).argmax(axis=0),
-            len(natural),
+
+        def best(chunk: Rows) -> np.ndarray:
+            return (chunk.score(natural)[0] + log_weights[:, None]).argmax(axis=0)
+
+        return np.concatenate(self.by_chunk(best, len(natural)))
+
+    def by_chunk(self, function: Callable[["Rows"], T], components: int) -> list[T]:
+        """Apply a NumPy function to the rows, a cacheful at a time and on every core."""
+        if self.on_host and components * self.x.size < 2**22:
+            return [function(self)]
+        width = self.x.size // len(self) + 4
+        size = int(np.clip(2**20 // (width * components), 256, 8192))
+        return spread(
+            lambda start: function(self.take(slice(start, start + size))), range(0, len(self), size)
         )
 
-    def by_chunk(self, function: Callable[[np.ndarray], np.ndarray], components: int) -> np.ndarray:
-        """Apply a NumPy function from encoded rows to per-row results, a cacheful at a time."""
-        chunk = max(256, 2**17 // (len(self.x) * components))
-        parts = (self.x[:, start : start + chunk] for start in range(0, len(self), chunk))
-        return np.concatenate([function(np.ascontiguousarray(part)) for part in parts])
+    def _compiled_sweep(
+        self, natural: np.ndarray, log_weights: np.ndarray, typical: np.ndarray
+    ) -> Totals:
+        (dtype, error), size = _precision(natural, typical), len(natural)
+        padded = (
+            np.zeros((_bucket(size), natural.shape[1]), dtype),
+            np.full(_bucket(size), -np.inf, dtype),
+        )
+        padded[0][:size], padded[1][:size] = natural, log_weights
+        if dtype not in self._on_device:
+            self._on_device[dtype] = self._upload(dtype)
+        family, blocks = self._on_device[dtype]
 
-    def _map(
-        self,
-        kernel: Callable[..., Any],
-        natural: np.ndarray,
-        log_weights: np.ndarray,
-        dtype: Any,
-        *per_block: list[np.ndarray],
-    ) -> list[Any]:
-        padding = _bucket(len(natural)) - len(natural)
-        natural = np.pad(natural, ((0, padding), (0, 0)))
-        log_weights = np.pad(log_weights, (0, padding), constant_values=-np.inf)
-        # Copies, because JAX remembers an array's conversion even when the float width changes.
-        shared = jax.tree.map(lambda a: np.array(a, dtype), (self.family, natural, log_weights))
-        with jax.enable_x64():
-            shared = jax.device_put(shared)
-            if dtype not in self._device_blocks:
-                chunks = -(-len(self) // _CHUNK)
-                used = np.minimum(np.arange(chunks, 0, -_CHUNKS_PER_BLOCK), _CHUNKS_PER_BLOCK)
-                blocks = zip(
-                    _blocked(self.x, dtype), _blocked(self.weights, dtype), used, strict=True
-                )
-                self._device_blocks[dtype] = jax.device_put(list(blocks))
-        first, *rest = zip(self._device_blocks[dtype], *per_block, strict=True)
-
-        def run(arguments: Any) -> Any:
+        def run(block: Any) -> Any:
             with jax.enable_x64(), jax.default_matmul_precision("highest"):
-                return jax.device_get(kernel(*shared, *arguments[0], *arguments[1:]))
+                return [np.asarray(part) for part in _sweep_block(family, *padded, *block)]
 
-        # XLA runs a chunk this small on one core, so the cores take a block each. The first block
-        # goes alone, or every thread would compile the kernel.
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return [run(first), *pool.map(run, rest)]
+        # XLA runs a chunk this small on one core, so the cores take a block each. At a new size one
+        # block goes ahead, or every thread would compile the kernel.
+        ahead = (dtype, len(padded[1])) not in self._compiled
+        self._compiled.add((dtype, len(padded[1])))
+        results = [*map(run, blocks[:ahead]), *spread(run, blocks[ahead:])]
+        statistics, evidence = map(sum, zip(*results, strict=True))
+        # Rounding the parameters shifts every row of a component alike, so that error would add up.
+        rounding = np.vdot(statistics[:size], natural - padded[0][:size])
+        return Totals(statistics[:size], evidence + rounding, error)
+
+    def _upload(self, dtype: Any) -> Any:
+        # Copies, because JAX remembers an array's conversion even when the float width changes.
+        family = jax.tree.map(lambda leaf: np.array(leaf, dtype), self.family)
+        used = np.minimum(
+            np.arange(-(-len(self) // _CHUNK), 0, -_CHUNKS_PER_BLOCK), _CHUNKS_PER_BLOCK
+        )
+        blocks = zip(_blocked(self.x, dtype), _blocked(self.weights, dtype), used, strict=True)
+        with jax.enable_x64():
+            return jax.device_put((family, list(blocks)))
 
 
 def _precision(natural: np.ndarray, statistics: np.ndarray) -> tuple[Any, float]:
@@ -188,22 +205,3 @@ def _sweep_block(
 
     zeros = jnp.zeros(natural.shape, jnp.float64), jnp.zeros((), jnp.float64)
     return lax.fori_loop(0, chunks, add_chunk, zeros)
-
-
-@jax.jit
-def _assign_block(
-    family: Family,
-    natural: Array,
-    log_weights: Array,
-    x: Array,
-    weights: Array,
-    chunks: Array,
-    quantiles: Array,
-) -> tuple[Array, Array]:
-    running_sum = np.tri(len(natural), dtype=natural.dtype)
-
-    def assign_chunk(chunk: tuple[Array, Array]) -> tuple[Array, Array]:
-        _, responsibilities, evidence = local_step(family.scorer(chunk[0]), natural, log_weights, 1)
-        return (running_sum @ responsibilities < chunk[1]).sum(0, dtype=jnp.int32), evidence
-
-    return lax.map(assign_chunk, (x, quantiles))

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine.ascent import Ascent, State
+from numpyro_nonparam.engine.ascent import Ascent, State, expectations
 from numpyro_nonparam.engine.moves import Move, Proposer, apply
 from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
 from numpyro_nonparam.engine.progress import Progress, Stopping, are_clusters, compatible
 from numpyro_nonparam.engine.seeding import seed_labels
+from numpyro_nonparam.engine.threads import serial_blas
 
 MOST_COMPONENTS = 2000
 """Where growth stops if nothing else stops it."""
@@ -29,6 +30,7 @@ class Result(NamedTuple):
     """More than the truncation if that binds; otherwise the number of clusters."""
 
 
+@serial_blas()
 def fit_mixture(
     rng: np.random.Generator,
     rows: Rows,
@@ -89,9 +91,11 @@ class _Search:
         statistics = rows.score(natural)[1](weights)
         evidence = -np.inf
         for _ in range(30):
+            if not rows.is_linear:
+                statistics = rows.score(expectations(family, hyper, statistics)[0])[1](weights)
             hyper = family.tune(hyper, statistics)
             previous, evidence = evidence, family.log_evidence(hyper, statistics).sum()
-            if evidence - previous < 0.01 * len(rows):
+            if abs(evidence - previous) < 0.01 * len(rows):
                 break
         return self.ascent.evaluate(statistics, hyper)
 

@@ -24,6 +24,9 @@ from numpyro_nonparam.families import Gaussian
 # Moves are sought on about this many rows of a mixture; the fit then converges on all of them.
 _SEARCH_ROWS = 3000
 
+MakeObjective = Callable[[list[np.ndarray | None], list[np.ndarray]], Objective]
+"""The objective on each mixture's chosen rows (``None`` for all), given their weights."""
+
 
 class Guess(NamedTuple):
     """A mixture's rows in standard units, ``(C, rows)``, with their weights and first labels."""
@@ -31,6 +34,10 @@ class Guess(NamedTuple):
     points: np.ndarray
     weights: np.ndarray
     labels: np.ndarray
+    by_position: bool = False
+    """Whether the slots must be in order of the first coordinate, as a gate needs."""
+    is_fixed: bool = True
+    """Whether the rows are data. Latent rows cannot be left out of a search."""
 
     @property
     def size(self) -> int:
@@ -39,16 +46,17 @@ class Guess(NamedTuple):
 
 def gaussian_guess(rng: np.random.Generator, table: np.ndarray, weights: np.ndarray) -> Guess:
     """Label rows by a Gaussian mixture, which is quick and is seldom many moves from right."""
+    table = np.where(np.isnan(table).all(axis=0), 0, table)
     family = Gaussian.from_data(table, covariance="full" if table.shape[1] <= 20 else "diagonal")
     rows = Rows(family, family.encode(table), weights)
     counted = rows.take(np.flatnonzero(weights))
     state = fit_mixture(rng, counted, Sticks.fixed(1.0), Stopping(1e-3)).state
-    return Guess(rows.x, weights, rows.labels(state.natural, state.log_weights))
+    return Guess(family.coordinates(rows.x), weights, rows.labels(state.natural, state.log_weights))
 
 
 def fit_slots(
     rng: np.random.Generator,
-    make_objective: Callable[[list[np.ndarray | None], list[np.ndarray]], Objective],
+    make_objective: MakeObjective,
     point: np.ndarray,
     guesses: list[Guess],
     slots: list[np.ndarray],
@@ -57,24 +65,26 @@ def fit_slots(
     """
     Fit any number of mixtures, and whatever else the objective holds.
 
-    :param make_objective: from each mixture's rows (``None`` for all) and their weights.
     :param slots: for each mixture, the coordinates that seem to belong to each of its slots.
     """
-    indices = [_search_rows(rng, guess.labels) for guess in guesses]
+    indices = [_search_rows(rng, guess.labels) if guess.is_fixed else None for guess in guesses]
     samples = [
-        guess if index is None else Guess(*(array[..., index] for array in guess))
+        guess if index is None else Guess(*(array[..., index] for array in guess[:3]), *guess[3:])
         for guess, index in zip(guesses, indices, strict=True)
     ]
     objective = make_objective(indices, [sample.weights for sample in samples])
     labels = [_spread_evenly(len(s), len(g.labels)) for s, g in zip(slots, samples, strict=True)]
     for own in slots:
-        point[0, own] = point[0, own[0]]
+        point[:, own] = point[:, own[:1]]
     swappable = [
         s if _are_interchangeable(rng, objective, point, labels, s) else None for s in slots
     ]
 
     def mixtures(guesses: list[Guess]) -> list[Mixture]:
-        return [Mixture(g.points, g.weights, s) for g, s in zip(guesses, swappable, strict=True)]
+        return [
+            Mixture(g.points, g.weights, s, g.by_position or s is None)
+            for g, s in zip(guesses, swappable, strict=True)
+        ]
 
     sampled = any(index is not None for index in indices)
     search = SlotSearch(objective, mixtures(samples), Stopping(1e-4) if sampled else stopping)
@@ -98,6 +108,22 @@ def fit_slots(
     search = SlotSearch(objective, mixtures(guesses), stopping)
     labels = objective(state.point, labels, False).labels
     return search, search.run(search.settle(state.point, labels, False), births_only=True)
+
+
+def fit_unsplit(
+    make_objective: MakeObjective, point: np.ndarray, guesses: list[Guess], sizes: list[int]
+) -> np.ndarray:
+    """The point that is best when each mixture has all its rows in its first slot."""
+    objective = make_objective([None] * len(guesses), [guess.weights for guess in guesses])
+    labels = [
+        Labels(
+            np.outer(np.arange(size) == 0, np.ones_like(guess.weights)),
+            np.arange(size) == 0,
+            0 * guess.weights,
+        )
+        for guess, size in zip(guesses, sizes, strict=True)
+    ]
+    return SlotSearch(objective, [], Stopping()).settle(point, labels, True).point
 
 
 def _search_rows(rng: np.random.Generator, labels: np.ndarray) -> np.ndarray | None:

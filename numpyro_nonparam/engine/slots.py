@@ -50,6 +50,8 @@ class Mixture(NamedTuple):
     """How many times each row counts."""
     coordinates: np.ndarray | None
     """Each slot's coordinates in the point, ``(slots, P)``, if slots may be swapped freely."""
+    by_position: bool
+    """Whether components take the slots in order of their first coordinate, and not of size."""
 
 
 class State(NamedTuple):
@@ -234,7 +236,7 @@ class SlotSearch:
 
     def _splits(self, state: State, index: int) -> list[_Move]:
         slots, shares, _ = self._clusters(state, index)
-        points, weights, _ = self.mixtures[index]
+        points, weights, *_ = self.mixtures[index]
         evidence, moves = state.evaluation.labels[index].evidence, []
         for k in map(int, slots[::-1]):
             rows = np.flatnonzero(shares[k] * weights > 0.01 * weights.mean())
@@ -251,7 +253,7 @@ class SlotSearch:
     def _births(self, state: State, index: int) -> list[_Move]:
         """Give the worst-explained row, with any as bad that lie near it, a component."""
         shares, _, evidence = state.evaluation.labels[index]
-        points, weights, _ = self.mixtures[index]
+        points, weights, *_ = self.mixtures[index]
         evidence = np.where(weights > 0, evidence, np.median(evidence))
         worst = evidence.argmin()
         # The worst of n ordinary rows lies about log n below the rest.
@@ -267,16 +269,17 @@ def arrange(
     mixture: Mixture, point: np.ndarray, labels: Labels, columns: list[tuple[int, np.ndarray]]
 ) -> tuple[np.ndarray, Labels]:
     """
-    Put components in the first slots: by size, as the sticks prefer, or, where the slots are not
-    interchangeable (as with ordered means), by position.
+    Put components in the first slots: by size, as the sticks prefer, or by position, as ordered
+    means and gates need.
     """
     sources = np.array([source for source, _ in columns])
     shares = np.array([shares for _, shares in columns])
     masses = shares * mixture.weights
-    if mixture.coordinates is None:
+    if mixture.by_position:
         order = np.argsort(masses @ mixture.points[0] / (masses.sum(axis=1) + 1e-300))
     else:
         order = np.argsort(-masses.sum(axis=1), kind="stable")
+    if mixture.coordinates is not None:
         # Vacant slots hold a fit to the prior, which newly vacant ones can copy.
         origins = np.full(len(labels.active), np.argmin(labels.active))
         origins[: len(order)] = sources[order]

@@ -15,7 +15,6 @@ from functools import cache
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 
 from numpyro_nonparam.families.log_gamma import LogGamma
 from numpyro_nonparam.ops.arrays import Array, digamma, gammaln, invert_lower, namespace
@@ -118,15 +117,13 @@ class Diagonal:
         precision = self.scaled(self.square(self.transpose(self.invert(root))), df)
         return precision, self.group * (digamma(self.shapes(df)) - self._log_rates(root)).sum(-1)
 
-    def _distances(self, white: Array) -> Array:
-        return self.pool(white * white, axis=-2)
+    def tails(self, df: Array) -> Array:
+        """The degrees of freedom of the Student-t that a row is predicted by."""
+        return df * self.group - self.block + 1
 
-    def log_predictive(self, df: Array, root: Array, residuals: Array) -> Array:
-        """The change in the log normaliser from each row of ``residuals``, shape ``(K, D, n)``."""
-        distances = self._distances(self.times(self.invert(root), residuals))
-        at_centre = self.log_normalizer(df + 1, root) - self.log_normalizer(df, root)
-        decay = namespace(distances).log1p(distances).sum(-2)
-        return at_centre[..., None] - (df[..., None] + 1) * self.group / 2 * decay
+    def predictive_root(self, df: Array, root: Array) -> Array:
+        """The root of that Student-t's scale, were the mean known."""
+        return self.spread(self.tails(df) / self.group, root)
 
     def spread(self, df: Array, root: Array) -> Array:
         """The root of the inverse of the expected precision, which exists at every ``df``."""
@@ -140,9 +137,6 @@ class Diagonal:
     def log_determinant(self, coordinates: Array) -> Array:
         """Of the whitener."""
         return self.group * coordinates[..., : self.variances].sum(-1)
-
-    def solve(self, whitener: Array, vector: Array) -> Array:
-        return vector / whitener
 
     def draw(self, key: Array, df: Array, root: Array, noise: Array) -> Array:
         """The coordinates of a whitener. ``noise`` is standard normal, with their shape."""
@@ -185,8 +179,8 @@ class Identity(Spherical):
     def expected(self, df: Array, root: Array) -> tuple[Array, Array]:
         return self.spread(df, root), 0.0
 
-    def log_predictive(self, df: Array, root: Array, residuals: Array) -> Array:
-        return -(residuals * residuals).sum(-2) / 2
+    def tails(self, df: Array) -> Array:
+        return df * np.inf
 
     def spread(self, df: Array, root: Array) -> Array:
         return namespace(root).ones_like(root)
@@ -262,15 +256,9 @@ class Full(Diagonal):
     def shapes(self, df: Array) -> Array:
         return (df[..., None] - np.arange(self.columns)[::-1]) / 2
 
-    def _distances(self, white: Array) -> Array:
-        return (white * white).sum(-2, keepdims=True)
-
     def whitener(self, coordinates: Array) -> Array:
         diagonal, below = jnp.split(coordinates, [self.columns], axis=-1)
         return jnp.tril(self.unpack(jnp.concatenate([jnp.exp(diagonal), below], axis=-1)))
-
-    def solve(self, whitener: Array, vector: Array) -> Array:
-        return solve_triangular(whitener, vector[..., None], lower=True)[..., 0]
 
     def draw(self, key: Array, df: Array, root: Array, noise: Array) -> Array:
         # The whitener is B R^-1, where B has chi variables on its diagonal and normals below.

@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 from numpyro.distributions import Distribution
 
-from numpyro_nonparam.families.base import Family, Hyper
+from numpyro_nonparam.families.base import Hyper
 from numpyro_nonparam.families.covariance import Diagonal
-from numpyro_nonparam.families.gaussian_sites import NormalWishart
 from numpyro_nonparam.families.log_gamma import LogGamma
 from numpyro_nonparam.ops.arrays import Array, namespace
 
 # Left free, the prior turns outliers and lumps within a cluster into clusters. Two limits say what
-# a cluster is. The typical covariance counts as at least this many rows of every cluster:
-_LEAST_ROWS = 20
-# and the prior spreads the means over at least this squared distance, in cluster widths.
+# a cluster is. One is ``least_rows`` below. The other is that the prior spreads the means over at
+# least this squared distance, in cluster widths.
 _LEAST_SPREAD = 200
 
 _SPREAD_GRID = np.arange(-50, 5, 0.02)
@@ -28,14 +26,18 @@ class LearnedScale:
     A hyperprior on the normal-inverse-Wishart, in working units. One site, ``log_hyper``, holds
     the logs of independent unit exponentials :math:`(g, e, v_1, v_2, \ldots)`, and
 
-    .. math:: \kappa = \frac{D}{200} \frac{g}{1 + g}, \qquad \nu = b + 20 + 10 D e, \qquad
+    .. math:: \kappa = \frac{M}{200} \frac{g}{1 + g}, \qquad \nu = b + r + 10 D e, \qquad
         \Psi = \nu \, \mathrm{diag}(v),
 
     where :math:`b` is :math:`D` for full covariances and otherwise 1. So :math:`v` is the typical
-    cluster's variance as a share of the data's, and can be as small as the clusters need.
+    cluster's variance as a share of the data's, and can be as small as the clusters need. It counts
+    as at least :math:`r`, ``least_rows``, rows of every cluster.
     """
 
     structure: Diagonal
+    least_rows: int
+    coefficients: int
+    """How many numbers a component's mean has, :math:`M`."""
 
     def hyperpriors(self) -> dict[str, Distribution]:
         return {"log_hyper": self._hyperprior().to_event(1)}
@@ -50,21 +52,22 @@ class LearnedScale:
         return {"log_hyper": np.log([1.0, 0.1] + [0.1] * self.structure.variances)}
 
     def _mean_precision(self, g: Array) -> Array:
-        return self.structure.columns / _LEAST_SPREAD * g / (1 + g)
+        return self.coefficients / _LEAST_SPREAD * g / (1 + g)
 
-    def prior(self, hyper: Hyper) -> NormalWishart:
+    def prior(self, hyper: Hyper) -> tuple[Array, Array, Array]:
+        """The mean precision, the degrees of freedom and the root of the scale."""
         structure, xp = self.structure, namespace(hyper["log_hyper"])
         values = xp.exp(hyper["log_hyper"])
-        df = structure.block + _LEAST_ROWS + 10 * structure.columns * values[1]
+        df = structure.block + self.least_rows + 10 * structure.columns * values[1]
         root = structure.from_diagonal(xp.sqrt(df * values[2:]))
-        return NormalWishart(np.zeros(structure.columns), self._mean_precision(values[0]), df, root)
+        return self._mean_precision(values[0]), df, root
 
-    def tune(self, family: Family, hyper: Hyper, statistics: np.ndarray) -> Hyper:
+    def tune(self, family: Any, hyper: Hyper, statistics: np.ndarray) -> Hyper:
         """One EM step on the spread and the variances, then a line search on ``df``."""
         structure, size, current = self.structure, len(statistics), hyper["log_hyper"]
-        prior = self.prior(hyper)
-        loc, mean_precision, df, root = family.update(prior, statistics)
-        precision, _ = structure.expected(df, root)
+        prior = family.prior(hyper)
+        posterior = family.update(prior, statistics)
+        df, precision = posterior.df, structure.expected(posterior.df, posterior.root)[0]
 
         def scored(values: np.ndarray) -> tuple[float, Any]:
             candidate = {"log_hyper": values}
@@ -74,10 +77,9 @@ class LearnedScale:
         def best(*candidates: tuple[float, Any]) -> tuple[float, Any]:
             return max(candidates, key=lambda candidate: candidate[0])
 
-        spread = np.sum(loc * structure.times(precision, loc[..., None])[..., 0])
-        spread += np.sum(structure.columns / mean_precision)
+        spread = family.squared_means(posterior, precision)
         grid = self._mean_precision(np.exp(_SPREAD_GRID))
-        fit = (size * structure.columns * np.log(grid) - spread * grid) / 2
+        fit = (size * self.coefficients * np.log(grid) - spread * grid) / 2
         start = current.copy()
         start[0] = _SPREAD_GRID[np.argmax(fit + LogGamma(1.0).log_prob(_SPREAD_GRID))]
 

@@ -35,20 +35,23 @@ class Units(NamedTuple):
         sample = table
         if len(table) > _SAMPLE:
             sample = table[np.random.default_rng(0).choice(len(table), _SAMPLE, replace=False)]
-        ordered = np.sort(sample, axis=0)
+        ordered = np.sort(sample, axis=0)  # missing cells go last
         # The median keeps the bulk near zero, where floats are densest, whatever the outliers.
-        centre = ordered[len(ordered) // 2]
-        variance = np.mean((table - centre) ** 2, axis=0)
+        middle = (~np.isnan(ordered)).sum(axis=0, keepdims=True) // 2
+        centre = np.nan_to_num(np.take_along_axis(ordered, middle, axis=0)[0])
+        squares = (table - centre) ** 2
+        variance = np.mean(squares, axis=0)
+        if np.isnan(variance).any():
+            variance = np.nanmean(squares, axis=0)
         scale = np.sqrt(pool(variance)) * np.ones_like(variance)
         scale[scale == 0] = 1.0
 
         gaps = np.diff(ordered, axis=0) / scale
-        distinct = gaps > 1e-9
+        distinct, tied = gaps > 1e-9, gaps <= 1e-9
         step = np.min(gaps, axis=0, where=distinct, initial=np.inf)
-        # One gap alone says nothing of a grid unless values repeat.
-        step = np.where(distinct.all(axis=0), 0.0, step)
-        step = np.where(distinct.any(axis=0), step, 0.0)
-        return cls(centre, scale), np.maximum(step**2 / 12, _FLAT * _is_redundant(sample / scale))
+        step = np.where(distinct.any(axis=0) & tied.any(axis=0), step, 0.0)
+        flat = ~distinct.any(axis=0) | _is_redundant(sample / scale)
+        return cls(centre, scale), np.maximum(step**2 / 12, _FLAT * flat)
 
     def standardize(self, y: Array) -> Array:
         """NumPy data is centred in float64 here, before JAX can round it to float32."""
@@ -64,13 +67,17 @@ class Units(NamedTuple):
             return covariance * self.scale * self.scale[:, None]
         return self.scale @ covariance @ self.scale.T
 
-    def log_jacobian(self) -> Array:
+    def log_scales(self) -> Array:
+        """Each column's share of the log Jacobian."""
         diagonal = self.scale if self.scale.ndim == 1 else self.scale.diagonal()
-        return namespace(diagonal).log(diagonal).sum()
+        return namespace(diagonal).log(diagonal)
 
 
 def _is_redundant(x: np.ndarray) -> np.ndarray:
-    """Which columns are constant, or a linear function of the others."""
+    """Which columns are a linear function of the others, in the rows that are complete."""
+    x = x[~np.isnan(x).any(axis=1)]
+    if len(x) < 2:
+        return np.zeros(x.shape[1], bool)
     x = x - x.mean(axis=0)
     # Rows of equal length keep one gross outlier from making all the others look like a line.
     x /= np.maximum(np.abs(x).max(axis=1, keepdims=True), np.finfo(float).tiny)

@@ -2,7 +2,7 @@
 """The block for a mixture of a conjugate family that nothing else in the model touches."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -13,12 +13,21 @@ from numpyro.distributions.transforms import biject_to
 from numpyro_nonparam.allocations.mixture import Sticks
 from numpyro_nonparam.engine.passes import Rows
 from numpyro_nonparam.engine.search import MOST_COMPONENTS, fit_mixture
+from numpyro_nonparam.families.grouped import GroupSums
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
+from numpyro_nonparam.infer.observed import (
+    joined,
+    observed,
+    refuse_subsampled_groups,
+    uses_with_data,
+)
 from numpyro_nonparam.infer.structure import Structure
-from numpyro_nonparam.infer.tracing import masks, rows_of
-from numpyro_nonparam.posterior.mixture import ConjugateRows, MixtureSummary, in_use
+from numpyro_nonparam.infer.tracing import masks
+from numpyro_nonparam.infer.uses import Use, fingerprint, refuse_changed_units
+from numpyro_nonparam.posterior.conjugate_rows import ConjugateRows
+from numpyro_nonparam.posterior.mixture import MixtureSummary, in_use
 
 
 def is_plain(structure: Structure, site: str) -> bool:
@@ -52,13 +61,20 @@ class ConjugateMixture(Block):
             self.factors[self.concentration] = Factor(factors.normal)
         self.latents = list(self.factors)
         self.sites = {*self.latents, *structure.uses[name]}
-        self.factors[f"{name}/listed"] = Factor(None)
+        self.factors |= {f"{name}/listed": Factor(None), f"{name}/units": Factor(None)}
 
     def obstacle(self) -> str | None:
         """Why the closed form would fit some other model than this one, if it would."""
         structure, uses = self.structure, self.structure.uses[self.name]
         if self.process.family is None:
             return "its component is not a conjugate family"
+        if self.process.gate is not None:
+            return "its weights depend on covariates"
+        refuse_subsampled_groups(structure, self.name)
+        for site in uses:
+            use = Use(structure.samples[site])
+            if use.wrappers and (use.censored is None or not self.process.family.censors):
+                return f"{site!r} is censored or transformed"
         allowed = {site: {self.atoms} for site in uses}
         allowed |= {site: {site} for site in self.latents}
         allowed[self.atoms] = {self.atoms, *self.hyper.values()}
@@ -71,18 +87,42 @@ class ConjugateMixture(Block):
         for site, parents in allowed.items():
             if foreign := structure.parents[site] - parents:
                 return f"{site!r} depends on the latent {min(foreign)!r}"
+        if any(Use(structure.samples[site]).grouped for site in uses):
+            for use in uses_with_data(structure, self.name):
+                covariates = use.mixture.covariates
+                x = self._family.encode(
+                    use.values(), None if covariates is None else np.asarray(covariates)
+                )
+                if not self._family.is_linear(x):
+                    return "its groups' rows have latent variables of their own"
         return None
 
     @cached_property
+    def _family(self) -> Any:
+        family = self.structure.constant(lambda run: run.processes[self.name].family)
+        return jax.tree.map(lambda array: np.asarray(array, float), family)
+
+    @cached_property
     def _rows(self) -> Rows:
-        structure, uses = self.structure, self.structure.uses[self.name]
-        family = structure.constant(lambda run: run.processes[self.name].family)
-        parts = [rows_of(structure.data_run(uses).sites[site]) for site in uses]
-        family, parts = jax.tree.map(lambda array: np.asarray(array, float), (family, parts))
-        values, weights = (
-            parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
-        )
-        return Rows(family, family.encode(values), weights)
+        uses, family = uses_with_data(self.structure, self.name), self._family
+        encoded = []
+        for use in uses:
+            given = use.mixture.covariates if use.censored is None else use.censored
+            encoded.append(
+                family.encode(use.values(), None if given is None else np.asarray(given, float))
+            )
+        x = joined(encoded, axis=1)
+        if any(use.grouped for use in uses):
+            kept = joined(
+                [
+                    np.asarray(u.grouped.kept, float) if u.grouped else np.ones(e.shape[1])
+                    for u, e in zip(uses, encoded, strict=True)
+                ]
+            )
+            family, x = GroupSums.encode(
+                family, x, observed(self.structure, self.name).groups, kept
+            )
+        return Rows(family, x, joined([use.weights() for use in uses]))
 
     def _weights_prior(self, concentration: float | None = None) -> Sticks:
         def get(run: Any) -> Any:
@@ -130,7 +170,10 @@ class ConjugateMixture(Block):
         family = rows.family
         statistics = np.pad(state.statistics, ((0, size - state.size), (0, 0)))
         starts = {site: state.hyper[key] for key, site in self.hyper.items()}
-        starts[self.sticks] = statistics[:, 0]
+        starts[self.sticks], starts[f"{self.name}/units"] = (
+            statistics[:, 0],
+            fingerprint(self.process),
+        )
         starts[f"{self.name}/listed"] = np.pad(1.0 * listed, (0, size - state.size))
         starts[self.atoms] = factors.pack(family.update(family.prior(state.hyper), statistics))
         if self.concentration is not None:
@@ -142,8 +185,8 @@ class ConjugateMixture(Block):
         return BlockFit(starts, progress, grown)
 
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
-        rows, concentration = self._rows, None
-        family, counts = rows.family, factors.counts(fitted[self.sticks])
+        refuse_changed_units(self.name, fitted[f"{self.name}/units"].start, self.process)
+        concentration, family, counts = None, self._family, factors.counts(fitted[self.sticks])
         if self.concentration is not None:
             median = factors.normal_parameters(fitted[self.concentration])[0]
             concentration = float(biject_to(self._concentration_prior().support)(median))
@@ -154,8 +197,20 @@ class ConjugateMixture(Block):
             in_use(counts, fitted[f"{self.name}/listed"].start),
             sticks.mean_weights(counts),
         )
-        scores = ConjugateRows(rows, prior, posteriors, order, counts, sticks)
-        return {self.name: MixtureSummary(weights[order], scores)}
+        parameters = jax.tree.map(lambda a, b: np.concatenate([a[order], [b]]), posteriors, prior)
+        spare = np.delete(weights, order).sum() + 1e-30
+        scores = ConjugateRows(
+            family,
+            self._rows,
+            parameters,
+            np.append(weights[order], spare),
+            sticks.expectations(counts)[0][order],
+        )
+        return {
+            self.name: MixtureSummary(
+                weights[order], scores, family, partial(observed, self.structure, self.name)
+            )
+        }
 
 
 def _quadrature(prior: Distribution) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

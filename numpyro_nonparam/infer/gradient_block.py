@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_nonparam.engine.search import MOST_COMPONENTS
-from numpyro_nonparam.engine.slot_start import Guess, fit_slots, gaussian_guess
+from numpyro_nonparam.engine.slot_start import Guess, fit_slots, fit_unsplit, gaussian_guess
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
@@ -15,6 +15,8 @@ from numpyro_nonparam.infer.joint import Joint
 from numpyro_nonparam.infer.mixture_terms import LabelTerms, ProcessTerms
 from numpyro_nonparam.infer.sampled_rows import SampledRows
 from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.infer.tracing import Run
+from numpyro_nonparam.infer.uses import fingerprint, refuse_changed_units
 from numpyro_nonparam.posterior.mixture import MixtureSummary, in_use
 from numpyro_nonparam.processes.messages import Capacities
 
@@ -39,17 +41,32 @@ class GradientBlock(Block):
         self.factors = dict.fromkeys(self.joint.latents, Factor(factors.normal, axis=1))
         for mixture in self.mixtures:
             self.factors[_counts_key(mixture)] = Factor(factors.sticks if mixture.sticks else None)
-            self.factors[f"{mixture.name}/listed"] = Factor(None)
+            self.factors |= {f"{mixture.name}/{key}": Factor(None) for key in ("listed", "units")}
         reasons = [f"{name!r} has no closed form, as {why}" for name, why in obstacles.items()]
         self.method = "gradient steps" + (f" ({'; '.join(reasons)})" if reasons else "")
 
     def fit(self, settings: Settings) -> BlockFit:
         if self.structure.call.is_batch:
             self._refuse_local_latents()
-        guesses = [self._guess(settings.rng, mixture) for mixture in self.mixtures]
-        return self._fit(settings, guesses, {})
+        rng, joint = settings.rng, self.joint
+        runs = [self.structure.data_run(mixture.sites) for mixture in self.mixtures]
+        guesses = [self._guess(rng, *pair) for pair in zip(self.mixtures, runs, strict=True)]
+        if not any(self.structure.has_latent_data(mixture.sites) for mixture in self.mixtures):
+            return self._fit(settings, guesses, {})
+        # Rows that are latent values, or depend on them, are not in place until the rest of the
+        # model is roughly fitted. So that comes first, with one broad component for each mixture.
+        point = fit_unsplit(
+            joint.objective, joint.initial_point(rng), guesses, [m.size for m in self.mixtures]
+        )
+        run = joint.run(point[0])[0]
+        guesses = [
+            self._guess(rng, mixture, run)._replace(is_fixed=False) for mixture in self.mixtures
+        ]
+        return self._fit(settings, guesses, {}, joint.unpack(point))
 
-    def _fit(self, settings: Settings, guesses: list[Guess], sizes: dict[str, int]) -> BlockFit:
+    def _fit(
+        self, settings: Settings, guesses: list[Guess], sizes: dict[str, int], rough: Any = None
+    ) -> BlockFit:
         def crowded(guesses: list[Guess]) -> dict[str, int]:
             # Each size compiles afresh, so there is room for every cluster to split.
             return {
@@ -61,9 +78,9 @@ class GradientBlock(Block):
             }
 
         if grown := crowded(guesses):
-            return self._resized(sizes | grown)._fit(settings, guesses, sizes | grown)
+            return self._resized(sizes | grown)._fit(settings, guesses, sizes | grown, rough)
         joint, slots = self.joint, [self.joint.slot_coordinates(m) for m in self.mixtures]
-        point = joint.initial_point(settings.rng)
+        point = joint.initial_point(settings.rng, rough)
         search, state = fit_slots(
             settings.rng, joint.objective, point, guesses, slots, settings.stopping
         )
@@ -72,30 +89,31 @@ class GradientBlock(Block):
             for guess, labels in zip(guesses, state.evaluation.labels, strict=True)
         ]
         if crowded(found):
-            return self._fit(settings, found, sizes)
+            return self._fit(settings, found, sizes, rough)
 
         starts, params = joint.unpack(state.point)
         for i, (mixture, guess) in enumerate(zip(self.mixtures, guesses, strict=True)):
             listed = search.clusters(state, i)
             starts[_counts_key(mixture)] = state.evaluation.labels[i].shares @ guess.weights
             starts[f"{mixture.name}/listed"] = 1.0 * listed
+            starts[f"{mixture.name}/units"] = fingerprint(mixture.process)
             # With no slot left to try a split in, the Gaussian guess is the only second opinion.
             if listed.all() and (mixture.truncation is None or guess.size != mixture.size):
                 needed = guess.size if guess.size > mixture.size else None
                 report_full(mixture.name, mixture.truncation, mixture.size, needed)
         return BlockFit(starts, search.progress, sizes, params)
 
-    def _guess(self, rng: np.random.Generator, mixture: Any) -> Guess:
-        rows = mixture.rows(self.structure.data_run(mixture.sites))
+    def _guess(self, rng: np.random.Generator, mixture: Any, run: Run) -> Guess:
+        rows = mixture.rows(run)
         table, weights = (np.asarray(array, float) for array in rows)
-        guess = gaussian_guess(rng, table, weights)
+        guess = gaussian_guess(rng, table, weights)._replace(by_position=mixture.is_gated)
         largest, dtype = (
             table[guess.labels == np.bincount(guess.labels).argmax()],
             jnp.result_type(float),
         )
         spread, reach = largest.std(axis=0), np.abs(largest).max(axis=0)
         too_narrow = (spread > 1e-12 * reach) & (spread < 30 * np.spacing(reach.astype(dtype)))
-        if too_narrow.any() and not mixture.standardizes:
+        if too_narrow.any() and mixture.family is None:
             raise ValueError(
                 f"The clusters of {mixture.name!r} are too narrow, for how far they lie from zero, "
                 f"to compute with in {dtype}. Centre the data, or call `numpyro.enable_x64()`."
@@ -120,10 +138,15 @@ class GradientBlock(Block):
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
         summaries = {}
         for mixture in self.mixtures:
+            refuse_changed_units(
+                mixture.name, fitted[f"{mixture.name}/units"].start, mixture.process
+            )
             counts = factors.counts(fitted[_counts_key(mixture)])
             order = in_use(counts, fitted[f"{mixture.name}/listed"].start)
             scores = SampledRows(self.joint, mixture, counts, order, fitted, params)
-            summaries[mixture.name] = MixtureSummary(counts[order], scores)
+            summaries[mixture.name] = MixtureSummary(
+                counts[order], scores, mixture.family, mixture.observed
+            )
         return summaries
 
 

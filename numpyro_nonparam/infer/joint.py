@@ -70,10 +70,18 @@ class Joint:
                     columns.append(np.moveaxis(positions, axis, 0).reshape(mixture.size, -1))
         return np.sort(np.concatenate(columns, axis=1), axis=1)
 
-    def initial_point(self, rng: np.random.Generator) -> np.ndarray:
-        """Locations and log scales. Noise takes models such as networks off the saddle at zero."""
+    def initial_point(self, rng: np.random.Generator, rough: Any = None) -> np.ndarray:
+        """
+        Locations and log scales. Noise takes models such as networks off the saddle at zero.
+
+        :param rough: what :meth:`unpack` gave after an earlier fit, perhaps at other sizes.
+        """
         point = np.stack([0.1 * rng.normal(size=self.size), np.full(self.size, np.log(0.1))])
-        self.place_params(point[0], self._param_sites("value"))
+        moments, params = rough or ({}, self._param_sites("value"))
+        self.place_params(point[0], params)
+        for name, (loc, scale) in moments.items():
+            if loc.shape == self.coordinates[name].shape:
+                point[:, self.coordinates[name]] = loc, np.log(scale)
         return point
 
     def place_params(self, vector: np.ndarray, params: dict[str, Any]) -> None:
@@ -132,10 +140,11 @@ class Joint:
     @cached_property
     def noise(self) -> np.ndarray:
         """
-        Fixed draws of +1 and -1, which make the bound a deterministic function.
+        Fixed draws, which make the bound a deterministic function. The first is zero.
 
-        They are columns of a Hadamard matrix, and their negatives, so they integrate cubics exactly
-        among up to 16 coordinates. All slots get the same ones, so swapping slots changes nothing.
+        The rest are columns of a Hadamard matrix and their negatives, at Gauss-Hermite's nodes. With
+        :attr:`masses` they integrate quintics in one coordinate exactly, and cubics among up to 16.
+        All slots get the same ones, so swapping slots changes nothing.
         """
         columns, used = np.full(self.size, -1), 0
         for slots in map(self.slot_coordinates, self.mixtures):
@@ -146,7 +155,12 @@ class Joint:
         width = min(2 ** max(int(columns.max()).bit_length(), 1), _MOST_DRAWS // 2)
         signs = np.random.default_rng(0).choice([-1, 1], (width, columns.max() + 1))
         signs[:, :width] = scipy.linalg.hadamard(width)[:, : signs.shape[1]]
-        return np.concatenate([signs, -signs])[:, columns] * self.is_random.astype(float)
+        return 3**0.5 * np.concatenate([0 * signs[:1], signs, -signs])[:, columns] * self.is_random
+
+    @property
+    def masses(self) -> np.ndarray:
+        others = len(self.noise) - 1
+        return np.append(2 / 3, np.full(others, 1 / 3 / others))
 
     def objective(self, indices: list[np.ndarray | None], weights: list[np.ndarray]) -> Objective:
         """The bound on the given rows of each mixture. Its long sums are made in float64."""
@@ -181,15 +195,15 @@ class Joint:
         def evaluate(point: Array, given: Any, held: Array) -> Any:
             loc, scale = point[0], jnp.exp(point[1])
 
-            def add(sums: Any, noise: Array) -> Any:
+            def add(sums: Any, draw: Any) -> Any:
+                noise, mass = draw
                 differentiate = jax.grad(one_draw, has_aux=True)
                 gradient, (rows, small) = differentiate(loc + scale * noise, given, held)
                 gradient = jnp.stack([gradient, gradient * scale * noise])
-                return jax.tree.map(jnp.add, sums, (gradient, rows)), small
+                return jax.tree.map(lambda a, b: a + mass * b, sums, (gradient, rows)), small
 
             rows = [(jnp.zeros_like(shares), jnp.zeros_like(shares[0])) for shares, *_ in given]
-            sums, small = jax.lax.scan(add, (jnp.zeros_like(point), rows), self.noise)
-            return jax.tree.map(lambda total: total / len(self.noise), sums), small
+            return jax.lax.scan(add, (jnp.zeros_like(point), rows), (self.noise, self.masses))
 
         def objective(point: np.ndarray, labels: list[Labels], held: bool) -> Evaluation:
             counts = [ls.shares @ weight for ls, weight in zip(labels, weights, strict=True)]
@@ -201,13 +215,13 @@ class Joint:
             entropy = (point[1] + math.log(2 * math.pi * math.e) / 2) @ self.is_random
             with np.errstate(all="ignore"):
                 value = (
-                    rest.mean()
+                    self.masses @ rest
                     + entropy
                     + sum(w @ e for w, (_, e) in zip(weights, rows, strict=True))
                 )
                 summed = [c for c, m in zip(counts, self.mixtures, strict=True) if m.sticks]
                 for count, (taken, left, expected) in zip(summed, sticks, strict=True):
-                    value += np.mean(log_marginal(taken, left, count) - expected @ count)
+                    value += self.masses @ (log_marginal(taken, left, count) - expected @ count)
             if not (np.isfinite(value) and np.isfinite(gradient).all()):
                 value = -np.inf
             labels = [Labels(s, old.active, e) for (s, e), old in zip(rows, labels, strict=True)]

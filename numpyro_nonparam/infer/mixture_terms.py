@@ -10,10 +10,13 @@ import numpy as np
 
 from numpyro_nonparam.distributions import LogitBeta, StickWeights
 from numpyro_nonparam.infer.conjugate_mixture import is_plain
+from numpyro_nonparam.infer.observed import observed, refuse_subsampled_groups
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, rows_of, site_log_prob, unwrap
+from numpyro_nonparam.infer.uses import Use
 from numpyro_nonparam.ops.arrays import Array, namespace
-from numpyro_nonparam.processes.mixture import check_support
+from numpyro_nonparam.posterior.mixture import Observed
+from numpyro_nonparam.processes.conditional import check_support
 
 Rerun = Callable[[dict[str, Array]], Run]
 """Runs the model again at the same latent values, with these label sites set."""
@@ -28,32 +31,44 @@ class ProcessTerms:
         self.structure, self.name = structure, name
         self.process = process = structure.run.processes[name]
         self.size, self.truncation = process.num_components, process.truncation
-        self.sites, self.standardizes = structure.uses[name], process.family is not None
-        sticks = f"{name}/sticks"
-        # Sticks that only weigh the components can be integrated out, given the counts.
-        self.sticks = (
-            sticks if is_plain(structure, sticks) and not structure.readers(sticks) else None
+        self.sites = structure.uses[name]
+        self.family, self.is_gated, sticks = (
+            process.family,
+            process.gate is not None,
+            f"{name}/sticks",
         )
+        # Sticks that only weigh the components can be integrated out, given the counts.
+        is_conjugate = is_plain(structure, sticks) and not (
+            structure.readers(sticks) or self.is_gated
+        )
+        self.sticks = sticks if is_conjugate else None
         self.parents = frozenset().union(*(structure.parents[site] for site in self.sites))
+        refuse_subsampled_groups(structure, name)
 
-    def rows(self, run: Run) -> tuple[Array, Array]:
-        """The rows as a table, and their weights."""
-        values, weights = zip(*(rows_of(run.sites[site]) for site in self.sites), strict=True)
-        xp = namespace(*values, *weights)
-        return xp.concatenate([v.reshape(len(v), -1) for v in values]), xp.concatenate(weights)
+    def rows(self, run: Run) -> tuple[np.ndarray, np.ndarray]:
+        """Numbers that place each row, and the rows' weights. The run's data must be concrete."""
+        uses = [Use(run.sites[site]) for site in self.sites]
+        return np.vstack([use.table() for use in uses]), np.hstack([use.weights() for use in uses])
 
     def terms(self, run: Run, rerun: Rerun, index: Array | None) -> tuple[Array, Array]:
         """The log-likelihoods ``(K, rows)`` of the rows in ``index``, and their log weights."""
-        process = run.processes[self.name]
-        log_weights = process.log_weights[:, None]
-        if not process.batch_shape:
-            values = self.rows(run)[0].reshape(-1, *process.event_shape)
-            return process.component_log_probs(
-                values if index is None else values[index]
-            ).T, log_weights
-        parts = [process.component_log_probs(run.sites[site]["value"]) for site in self.sites]
-        log_likelihoods = jnp.concatenate([part.reshape(-1, self.size) for part in parts]).T
-        return log_likelihoods[:, slice(None) if index is None else index], log_weights
+        process, uses = run.processes[self.name], [Use(run.sites[site]) for site in self.sites]
+        log_weights, rows = process.log_weights[:, None], slice(None) if index is None else index
+        if (
+            all(use.mixture is process and not (use.wrappers or use.grouped) for use in uses)
+            and not process.batch_shape
+        ):
+            values = [rows_of(use.site)[0] for use in uses]
+            values = values[0] if len(uses) == 1 else namespace(*values).concatenate(values)
+            return process.component_log_probs(values[rows]).T, log_weights
+        if self.is_gated:
+            log_weights = jnp.concatenate([use.mixture.log_weights for use in uses]).T[:, rows]
+        return jnp.concatenate([use.log_likelihoods() for use in uses], axis=1)[
+            :, rows
+        ], log_weights
+
+    def observed(self) -> Observed:
+        return observed(self.structure, self.name)
 
     def atoms(self, run: Run) -> dict[str, Array]:
         """The component's own sites; or, if it came ready, its arguments."""
@@ -77,7 +92,7 @@ class ProcessTerms:
 class LabelTerms:
     """A mixture written by hand: a site of stick weights, and a discrete label for each row."""
 
-    standardizes = False
+    family, process, is_gated = None, None, False
 
     def __init__(self, structure: Structure, label: str) -> None:
         self.structure, self.labels = structure, (label,)
@@ -129,6 +144,9 @@ class LabelTerms:
             value = namespace(value).moveaxis(value, -1 - fn.event_dim, 0)
             columns.append(value.reshape(len(value), -1))
         return namespace(*columns).concatenate(columns, axis=1), np.ones(self.shape)
+
+    def observed(self) -> Observed:
+        return Observed(np.asarray(self.rows(self.structure.data_run(self.sites))[0], float))
 
     def terms(self, run: Run, rerun: Rerun, index: Array | None) -> tuple[Array, Array]:
         def given(label: Array) -> tuple[Array, Array]:

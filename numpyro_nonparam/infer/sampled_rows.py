@@ -10,11 +10,15 @@ import numpy as np
 import scipy.special
 
 from numpyro_nonparam.allocations.mixture import log_mean_weights
+from numpyro_nonparam.distributions import StickMixture
 from numpyro_nonparam.engine.slots import FLOOR
+from numpyro_nonparam.families.base import Incomplete
 from numpyro_nonparam.infer.factors import Fitted, normal_parameters, stick_parameters
 from numpyro_nonparam.infer.joint import Joint
+from numpyro_nonparam.infer.tracing import Run
 from numpyro_nonparam.ops.arrays import Array, normalize
 from numpyro_nonparam.ops.special import logsumexp
+from numpyro_nonparam.posterior.forecast import Forecast, OverDraws, over
 
 _DRAWS = 64
 
@@ -63,10 +67,7 @@ class SampledRows:
         def add(totals: Any, vector: Array) -> tuple[Any, None]:
             run, rerun, _ = self.joint.run(vector)
             log_likelihoods, log_weights = self.mixture.terms(run, rerun, None)
-            if self.mixture.sticks is not None:
-                prior = stick_parameters(run.sites[self.mixture.sticks]["fn"])
-                log_weights = log_mean_weights(*prior, self.counts)[:, None]
-            logits = log_likelihoods + log_weights
+            logits = log_likelihoods + self._log_weights(run, log_weights)
             probs = normalize(jnp.maximum(logits[self.order], FLOOR))[0]
             log_density = logsumexp(jnp.where(jnp.isnan(logits), -jnp.inf, logits).T)
             return (totals[0] + probs, jnp.logaddexp(totals[1], log_density)), None
@@ -85,3 +86,38 @@ class SampledRows:
 
     def log_density(self) -> np.ndarray:
         return self._rows[1]
+
+    def log_density_at(self, values: np.ndarray) -> np.ndarray:
+        return Forecast(*self.mixtures(None, None), np.asarray).log_density(values)
+
+    def impute(self, rows: Incomplete, rng: np.random.Generator | None) -> np.ndarray:
+        raise ValueError(
+            f"Missing cells of {self.mixture.name!r} are integrated out, but filling them in needs "
+            "its closed form, and `guide.explain()` says why it has none. Use `predictive()`."
+        )
+
+    def mixtures(self, x: Any, gate_x: Any) -> tuple[OverDraws, np.ndarray]:
+        if self.mixture.process is None:
+            raise ValueError(
+                "A mixture written by hand predicts through `numpyro.infer.Predictive`."
+            )
+
+        def make(vector: Array) -> StickMixture:
+            run = self.joint.run(vector)[0]
+            mixture = run.processes[self.mixture.name]
+            mixture = mixture if x is None else mixture.given(x, gate_x=gate_x)
+            log_weights = self._log_weights(run, mixture.log_weights.T).T
+            return StickMixture(
+                log_weights.reshape(mixture.log_weights.shape),
+                mixture.component,
+                validate_args=False,
+            )
+
+        return over(make, self.vectors), self.order
+
+    def _log_weights(self, run: Run, drawn: Array) -> Array:
+        """The weights at a draw, component first; or their posterior mean, where that is known."""
+        if self.mixture.sticks is None:
+            return drawn
+        prior = stick_parameters(run.sites[self.mixture.sticks]["fn"])
+        return log_mean_weights(*prior, self.counts)[:, None]

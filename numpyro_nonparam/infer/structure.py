@@ -17,10 +17,11 @@ from numpyro_nonparam.infer.tracing import (
     masks,
     owner,
     placeholder,
-    rows_of,
     site_log_prob,
     unwrap,
 )
+from numpyro_nonparam.infer.uses import Use
+from numpyro_nonparam.processes import DPMixture
 
 T = TypeVar("T")
 
@@ -60,11 +61,24 @@ class Structure:
 
         def densities(**values: Any) -> Any:
             run = execute(self.call, lambda site: values[site["name"]])
-            return {name: _density_inputs(run, name) for name in self.samples}
+            values = {
+                name: [site["value"]] * _is_traced(site["value"])
+                for name, site in run.sites.items()
+                if name in self.samples
+            }
+            return {name: _density_inputs(run, name) for name in self.samples}, values
 
+        found, values = eval_provenance(densities, **self.shapes)
+        discrete = {
+            name
+            for name, shape in self.shapes.items()
+            if name in self.samples and shape.dtype.kind == "i"
+        }
+        self._value_parents = {
+            name: frozenset().union(*sets) - discrete for name, sets in values.items()
+        }
         self.parents: dict[str, frozenset[str]] = {
-            name: frozenset().union(*jax.tree.leaves(found))
-            for name, found in eval_provenance(densities, **self.shapes).items()
+            name: frozenset().union(*jax.tree.leaves(own)) for name, own in found.items()
         }
         """
         The latent and ``param`` sites that each sample site's density depends on. For a site that
@@ -98,14 +112,23 @@ class Structure:
         """A run in which these sites' values, masks and scales are concrete arrays."""
 
         def get(run: Run) -> Any:
-            found = [run.sites[name] for name in sites]
-            return [(site["value"], site["scale"], masks(site["fn"])) for site in found]
+            return [_data(run, run.sites[name]) for name in sites]
 
         return self._run_with_concrete(get)
+
+    def has_latent_data(self, sites: list[str]) -> bool:
+        """Whether any of these sites' values is, or depends on, a continuous latent value."""
+        return any(self._value_parents[name] for name in sites)
 
     @cached_property
     def _eager_run(self) -> Run:
         return execute(self.call, placeholder)
+
+
+def _data(run: Run, site: Site) -> Any:
+    if isinstance(run.processes.get(owner(site["fn"], run.processes) or ""), DPMixture):
+        return Use(site).data()
+    return site["value"], site["scale"], masks(site["fn"])
 
 
 def _is_traced(tree: Any) -> bool:
@@ -119,15 +142,17 @@ def _traced(value: Any) -> Any:
 
 def _density_inputs(run: Run, name: str) -> Any:
     site = run.sites[name]
-    process = run.processes.get(owner(site["fn"], run.processes))  # type: ignore[arg-type]
-    if process is not None:
-        values, weights = rows_of(site)
+    process = run.processes.get(owner(site["fn"], run.processes) or "")
+    if isinstance(process, DPMixture):
+        use = Use(site)
         # Constants depend on nothing, and data can be large.
-        traced = [leaf for leaf in (values, weights) if isinstance(leaf, jax.core.Tracer)]
-        if process.family is not None:
-            return traced, jax.tree.leaves(process.component)
-        return traced, process.component_log_probs(site["value"])
-    if type(unwrap(site["fn"])).__module__.startswith("numpyro_nonparam."):
+        data = [leaf for leaf in jax.tree.leaves(use.data()) if isinstance(leaf, jax.core.Tracer)]
+        if process.family is not None and not use.wrappers:
+            return data, jax.tree.leaves(use.mixture.component)
+        return data, use.log_likelihoods()
+    if type(unwrap(site["fn"])).__module__.startswith(
+        ("numpyro_nonparam.distributions", "numpyro_nonparam.families")
+    ):
         # Our own distributions keep all their arrays in their pytrees, which is quicker to trace.
         return jax.tree.leaves((site["fn"], site["value"], site["scale"]))
     return site_log_prob(site)

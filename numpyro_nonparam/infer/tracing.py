@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions import (
     Distribution,
@@ -20,9 +21,13 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
 from numpyro_nonparam.ops.arrays import Array, namespace
+from numpyro_nonparam.processes.conditional import NeedsCovariates
 from numpyro_nonparam.processes.messages import announced_name
 
 Site = dict[str, Any]
+
+_RESHAPING = (dist.TransformedDistribution, dist.IntervalCensoredDistribution)
+_WRAPPERS = (*_RESHAPING, dist.LeftCensoredDistribution, dist.RightCensoredDistribution)
 
 
 class Call(NamedTuple):
@@ -42,7 +47,8 @@ class Run(NamedTuple):
     processes: dict[str, Any]
     free: list[str]
     """The latent and ``param`` sites whose values were chosen, in order."""
-    subsampled: bool
+    subsampled: set[str]
+    """The plates that would have been subsampled."""
 
 
 def execute(call: Call, choose: Callable[[Site], Any]) -> Run:
@@ -52,7 +58,7 @@ def execute(call: Call, choose: Callable[[Site], Any]) -> Run:
     chooser = _Chooser(choose, call.is_batch)
     with handlers.block(), handlers.trace() as sites, handlers.seed(rng_seed=key), chooser:
         call.model(*call.args, **call.kwargs)
-    return Run(dict(sites), chooser.processes, chooser.free, chooser.subsampled)
+    return Run(dict(sites), chooser.processes, chooser.free, set(chooser.scales))
 
 
 class AllRows(Messenger):
@@ -62,10 +68,6 @@ class AllRows(Messenger):
         super().__init__()
         self.is_batch = is_batch
         self.scales: dict[str, float] = {}
-
-    @property
-    def subsampled(self) -> bool:
-        return bool(self.scales)
 
     def process_message(self, msg: Site) -> None:
         if msg["type"] == "plate" and msg["value"] is None:
@@ -101,12 +103,11 @@ class _Chooser(AllRows):
             if msg["name"] not in self.free:
                 self.free.append(msg["name"])
         elif msg["type"] == "sample" and not isinstance(msg["value"], jax.core.Tracer):
-            process = owner(msg["fn"], self.processes)
-            if process is not None:
-                msg["value"] = _check_rows(msg, self.processes[process])
+            if owner(msg["fn"], self.processes) is not None:
+                msg["value"] = _check_rows(msg)
 
 
-def _check_rows(site: Site, process: Any) -> np.ndarray:
+def _check_rows(site: Site) -> np.ndarray:
     values, fn = site["value"], site["fn"]
     for mask, _ in masks(fn):
         if isinstance(mask, jax.core.Tracer):
@@ -116,7 +117,14 @@ def _check_rows(site: Site, process: Any) -> np.ndarray:
             # Masked rows often hold placeholders, such as NaN, so a real row stands in for them.
             values = np.array(values)
             values[~kept] = values[kept][0]
-    values = process.check(values, site["name"])
+    wrappers, core = peel(fn)
+    mixture = getattr(core, "mixture", core)
+    if isinstance(getattr(mixture, "component", None), NeedsCovariates):
+        raise ValueError(NeedsCovariates.MESSAGE)
+    if any(isinstance(wrapper, _RESHAPING) for wrapper in wrappers):
+        values = np.asarray(values, float)  # these are not values of the mixture itself
+    else:
+        values = mixture.check(values, site["name"])
     rows = values.shape[: max(values.ndim - fn.event_dim, 0)]
     plates = fn.batch_shape
     if len(plates) > len(rows) or any(
@@ -149,10 +157,20 @@ def _spread(array: Array, event_dim: int, base: Distribution) -> Array:
     return namespace(array).reshape(array, np.shape(array) + (1,) * (event_dim - base.event_dim))
 
 
+def peel(fn: Distribution) -> tuple[list[Any], Any]:
+    """The wrappers that censor or transform a distribution, outermost first, and what they wrap."""
+    fn = unwrap(fn)
+    if not isinstance(fn, _WRAPPERS):
+        return [], fn
+    wrappers, core = peel(fn.base_dist)
+    return [fn, *wrappers], core
+
+
 def owner(fn: Distribution, processes: dict[str, Any]) -> str | None:
-    """The name of the process that ``fn`` is, if any."""
-    base = unwrap(fn)
-    return next((name for name, process in processes.items() if base is process), None)
+    """The name of the process that ``fn`` is, or is made from, if any."""
+    core = peel(fn)[1]
+    origin = getattr(getattr(core, "mixture", core), "origin", core)
+    return next((name for name, process in processes.items() if process is origin), None)
 
 
 def rows_of(site: Site) -> tuple[Array, Array]:
@@ -161,7 +179,7 @@ def rows_of(site: Site) -> tuple[Array, Array]:
     factors = [(1.0 if site["scale"] is None else site["scale"], fn.event_dim), *masks(fn)]
     weights = math.prod(_spread(*factor, base) for factor in factors)
     weights = namespace(weights).broadcast_to(weights, value.shape[: value.ndim - base.event_dim])
-    return value.reshape(-1, *base.event_shape), weights.reshape(-1)
+    return value.reshape(-1, *base.event_shape) if weights.ndim != 1 else value, weights.reshape(-1)
 
 
 def site_log_prob(site: Site) -> Array:

@@ -1,13 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
 """The ready-made mixture."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import numpyro
 
 from numpyro_nonparam import families
+from numpyro_nonparam.families.choice import kind_of
 from numpyro_nonparam.processes import DPMixture
 
 
@@ -19,19 +22,31 @@ def mixture(y: Any, family: Any = families.Gaussian, **options: Any) -> Callable
     as ``y`` has.
 
     :param y: the training data, an array or a data frame. It only scales the prior.
-    :param family: a family's class, whose ``from_data`` is called, or a family itself.
+    :param family: a family's class, whose ``from_data`` is called, or a family itself. In a data
+        frame, a real-valued family takes the measurements, and each other column gets the family
+        that suits its dtype. The model's ``family`` attribute, and the summary, show the choice.
     :param options: passed to :class:`~numpyro_nonparam.DPMixture`.
     """
     if isinstance(family, type):
-        family = family.from_data(y)  # type: ignore[attr-defined]
-    training_rows = len(family.check(y, "y"))
+        family = _from_data(y, family)
+    training_rows = np.shape(y)[0]
 
     def model(y: Any = None, *, num_rows: int = training_rows) -> None:
         if y is not None:
             y = y if isinstance(y, jax.core.Tracer) else family.check(y, "y")
-            num_rows = len(y)
+            num_rows = y.shape[0]
         mix = DPMixture("mix", family, **options)
         with numpyro.plate("rows", num_rows):
             numpyro.sample("y", mix, obs=y)
 
+    model.family = family  # type: ignore[attr-defined]
     return model
+
+
+def _from_data(y: Any, family: Any) -> families.Family:
+    is_mixed = hasattr(y, "columns") and any(kind_of(*item) != "real" for item in y.items())
+    if is_mixed and family.is_real:
+        product = families.Product.from_data(y, real=family)
+        logging.getLogger("numpyro_nonparam").info("models.mixture chose %s", product)
+        return product
+    return family.from_data(y)

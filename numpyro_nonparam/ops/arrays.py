@@ -35,6 +35,8 @@ def digamma(x: Array) -> Array:
 def invert_lower(matrix: Array) -> Array:
     """The inverse of a batch of lower-triangular matrices."""
     size = matrix.shape[-1]
+    if size == 1:
+        return 1 / matrix
     if isinstance(matrix, jax.Array):
         identity = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype), matrix.shape)
         return jax.scipy.linalg.solve_triangular(matrix, identity, lower=True)

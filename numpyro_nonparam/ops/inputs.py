@@ -3,6 +3,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 import scipy.sparse
 
@@ -57,6 +58,36 @@ def _is_number(cell: Any) -> bool:
     return cell is None or (hasattr(cell, "__float__") and not isinstance(cell, str | complex))
 
 
+def as_covariates(x: Any) -> Any:
+    """What was passed to ``given``, as a vector or a table of finite numbers."""
+    values = x if isinstance(x, jax.core.Tracer) else as_numbers(x, "x")
+    if values.ndim not in (1, 2):
+        raise ValueError(
+            f"`x` must have a value or a vector for each row; its shape is {values.shape}."
+        )
+    if isinstance(values, np.ndarray):
+        refuse(np.isnan(values), values, "x", "but covariates may not be missing", column_names(x))
+    return values
+
+
+def as_parameter(value: Any, name: str, *, above: float = -np.inf) -> Any:
+    """A prior's parameter as a finite float64 array, unless it is being traced."""
+    if isinstance(value, jax.core.Tracer):
+        return value
+    array = as_numbers(value, name)
+    if not np.all(array > above):
+        bound = "finite" if above == -np.inf else f"above {above}"
+        raise ValueError(f"`{name}` must be {bound}; got {array}.")
+    return array
+
+
+def count_faults(values: np.ndarray) -> list[tuple[np.ndarray, str]]:
+    """The cells that are not counts, and what to say of them. Missing cells pass."""
+    return [
+        ((values < 0) | (np.floor(values) < values), "but counts must be whole and not negative")
+    ]
+
+
 def refuse(
     bad: np.ndarray,
     array: np.ndarray,
@@ -76,3 +107,17 @@ def refuse(
         place = f"index {index}"
     value = np.asarray(array[index]).tolist()
     raise ValueError(f"`{name}` holds {value!r} at {place}, {problem}.")
+
+
+def factorize(column: Any) -> tuple[list[Any], np.ndarray]:
+    """A column's distinct values in order, and each cell's place among them; -1 if it is missing."""
+    if hasattr(column, "factorize"):
+        inverse, found = column.factorize(sort=True)
+        return found.tolist(), inverse
+    column = np.asarray(column)
+    present = np.asarray(column == column)
+    if column.dtype == object:
+        present &= [cell is not None for cell in column]
+    inverse = np.full(len(column), -1)
+    found, inverse[present] = np.unique(column[present], return_inverse=True)
+    return found.tolist(), inverse

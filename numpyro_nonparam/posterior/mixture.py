@@ -3,15 +3,19 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+import scipy.sparse
 
-from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine.passes import Rows
-from numpyro_nonparam.families.base import Parameters
-from numpyro_nonparam.ops.arrays import normalize, take
+from numpyro_nonparam.families.base import Family, Incomplete
+from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.inputs import as_numbers
+from numpyro_nonparam.posterior.forecast import Forecast, OverDraws
+from numpyro_nonparam.posterior.modes import shared_modes
+
+_IMPUTE_ROWS = 4096
 
 
 def in_use(counts: np.ndarray, listed: np.ndarray) -> np.ndarray:
@@ -21,7 +25,7 @@ def in_use(counts: np.ndarray, listed: np.ndarray) -> np.ndarray:
 
 
 class RowScores(Protocol):
-    """What a summary needs from a fit, for the clusters in use and in their order."""
+    """What a summary needs from a fit, for the components in use and in their order."""
 
     def atoms(self) -> dict[str, np.ndarray]: ...
 
@@ -31,18 +35,68 @@ class RowScores(Protocol):
 
     def log_density(self) -> np.ndarray: ...
 
+    def log_density_at(self, values: np.ndarray) -> np.ndarray: ...
+
+    def impute(self, rows: Incomplete, rng: np.random.Generator | None) -> np.ndarray: ...
+
+    def mixtures(self, x: Any, gate_x: Any) -> tuple[OverDraws, np.ndarray]:
+        """Posterior draws of the mixture at these covariates, and which components are in use."""
+
+
+class Observed(NamedTuple):
+    """The rows that a summary describes."""
+
+    values: Any
+    covariates: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    frame: Any = None
+    """The data frame that they came from, if any."""
+    is_real: bool = False
+    """Whether they are real numbers, and their density is just the mixture's."""
+
 
 class MixtureSummary:
     """
     The clusters of a mixture that are in use, largest first. Results for rows are computed when
-    first read. They follow the observed rows in order, site after site if there are several.
+    first read. They follow the observed rows in order, site after site if there are several. After
+    ``grouped``, ``labels``, ``probs`` and ``log_density`` have a row for each group.
 
     :ivar weights: each cluster's share, of shape ``(num_clusters,)``. They sum to 1.
+    :ivar family: the components' family, if they have one.
     """
 
-    def __init__(self, weights: np.ndarray, scores: RowScores) -> None:
-        self.weights = weights / weights.sum()
-        self._scores = scores
+    def __init__(
+        self,
+        weights: np.ndarray,
+        scores: RowScores,
+        family: Family | None,
+        observed: Callable[[], Observed],
+        joined: np.ndarray | None = None,
+    ) -> None:
+        """:param joined: which components make up each cluster, if not one each: ``(K, clusters)``."""
+        self._shares = weights / weights.sum()
+        self.weights = self._shares if joined is None else self._shares @ joined
+        self.family, self._scores, self._read, self._joined = family, scores, observed, joined
+
+    @cached_property
+    def _observed(self) -> Observed:
+        return self._read()
+
+    @cached_property
+    def _empty(self) -> np.ndarray:
+        """The rows that hold nothing. They get the weights, which no approximation then blurs."""
+        values, _, groups, *_ = self._observed
+        if groups is not None or scipy.sparse.issparse(values):
+            return np.zeros(0, int)
+        table = values.reshape(len(values), -1)
+        first = np.flatnonzero(np.isnan(table[:, 0]))
+        return first[np.isnan(table[first]).all(axis=1)]
+
+    @cached_property
+    def _probs(self) -> np.ndarray:
+        probs = self._scores.probs()
+        probs[self._empty] = self._shares
+        return probs
 
     @property
     def num_clusters(self) -> int:
@@ -50,71 +104,105 @@ class MixtureSummary:
 
     @cached_property
     def atoms(self) -> dict[str, np.ndarray]:
-        """Posterior estimates of the clusters' parameters, in the user's units, cluster first."""
-        return self._scores.atoms()
+        """
+        Posterior estimates of the clusters' parameters, in the user's units, cluster first. A
+        joined cluster has its components' mean, with the spread of ``loc`` added to its covariance.
+        """
+        atoms = self._scores.atoms()
+        if self._joined is None:
+            return atoms
+        portions = self._joined.T * self._shares / self.weights[:, None]
+        pooled = {name: np.tensordot(portions, value, 1) for name, value in atoms.items()}
+        for name in {"covariance", "scale_matrix"} & atoms.keys():
+            offsets = (atoms["loc"] - np.tensordot(self._joined, pooled["loc"], 1)).reshape(
+                len(self._shares), -1
+            )
+            pooled[name] += np.einsum("ck,ki,kj->cij", portions, offsets, offsets).reshape(
+                pooled[name].shape
+            )
+        return pooled
 
     @cached_property
     def labels(self) -> np.ndarray:
         """Each row's most probable cluster."""
-        return self._scores.labels()
+        if self._joined is not None:
+            return self.probs.argmax(axis=1)
+        labels = self._scores.labels()
+        labels[self._empty] = 0
+        return labels
 
     @cached_property
     def probs(self) -> np.ndarray:
         """Each row's chance of each cluster, of shape ``(rows, num_clusters)``."""
-        return self._scores.probs()
+        return self._probs if self._joined is None else self._probs @ self._joined
 
     @cached_property
     def log_density(self) -> np.ndarray:
         """Each row's posterior predictive log density, which allows for clusters not yet seen."""
         return self._scores.log_density()
 
-    def __repr__(self) -> str:
-        return f"MixtureSummary(num_clusters={self.num_clusters}, weights={self.weights.round(3)})"
-
-
-class ConjugateRows:
-    """Exact scores under a conjugate family's posteriors, of which ``order`` lists those in use."""
-
-    def __init__(
-        self,
-        rows: Rows,
-        prior: Parameters,
-        posteriors: Parameters,
-        order: np.ndarray,
-        counts: np.ndarray,
-        sticks: Sticks,
-    ) -> None:
-        self.rows, self.family, self.prior = rows, rows.family, prior
-        self.posteriors = take(posteriors, order)
-        self.weights = sticks.mean_weights(counts)
-        self.order, self.log_weights = order, sticks.expectations(counts)[0][order]
-
-    def atoms(self) -> dict[str, np.ndarray]:
-        return self.family.estimate(self.posteriors)
-
     @cached_property
-    def _natural(self) -> np.ndarray:
-        return self.family.natural(self.posteriors)
+    def imputed(self) -> Any:
+        """
+        The rows, with each missing cell at its conditional mean, or at its most probable level if
+        it is a category. A data frame comes back as a data frame.
+        """
+        return self._impute(None)
 
-    def _logits(self, x: np.ndarray) -> np.ndarray:
-        return self.family.scorer(x)(self._natural)[0] + self.log_weights[:, None]
+    def sample_imputed(self, rng_key: Array) -> Any:
+        """Like :attr:`imputed`, with each row's missing cells drawn from their predictive."""
+        return self._impute(np.random.default_rng(np.asarray(jax.random.key_data(rng_key))))
 
-    def probs(self) -> np.ndarray:
-        return self._by_chunk(lambda x: normalize(self._logits(x))[0].T)
+    def _impute(self, rng: np.random.Generator | None) -> Any:
+        values, covariates, groups, frame, _ = self._observed
+        if scipy.sparse.issparse(values) or self.family is None:
+            return values.copy()
+        table, probs = values.reshape(len(values), -1).copy(), self._probs
+        if rng is not None:
+            chosen = (np.log(probs) + rng.gumbel(size=probs.shape)).argmax(axis=1)
+            probs = 1.0 * (chosen[:, None] == np.arange(probs.shape[1]))
+        incomplete = np.flatnonzero(np.isnan(table).any(axis=1))
+        for start in range(0, len(incomplete), _IMPUTE_ROWS):
+            rows = incomplete[start : start + _IMPUTE_ROWS]
+            given = None if covariates is None else covariates[rows]
+            own = Incomplete(values[rows], given, probs[rows if groups is None else groups[rows]].T)
+            table[rows] = np.where(
+                np.isnan(table[rows]), self._scores.impute(own, rng), table[rows]
+            )
+        filled = self.family.present(table.reshape(values.shape))
+        if frame is None or self.family.columns is None:
+            return filled
+        return type(frame)(filled, frame.index, list(self.family.columns)).infer_objects()
 
-    def labels(self) -> np.ndarray:
-        return self.rows.labels(self._natural, self.log_weights)
+    def predictive(self, x: Any = None, *, gate_x: Any = None) -> Forecast:
+        """The distribution of a new row. The arguments are those of ``mix.given``, if it was used."""
 
-    def log_density(self) -> np.ndarray:
-        # All the components without rows have the prior for their posterior, so they count as one.
-        parameters = jax.tree.map(
-            lambda a, b: np.concatenate([a, [b]]), self.posteriors, self.prior
+        def check(y: Any) -> Any:
+            return as_numbers(y, "y") if self.family is None else self.family.check(y, "y")
+
+        return Forecast(*self._scores.mixtures(x, gate_x), check)
+
+    def join_overlapping(self) -> "MixtureSummary":
+        """
+        This summary, with components that lie under one mode of the density joined into one cluster.
+
+        A cluster that is not of the family's shape takes several components, and this puts them
+        back together. It also joins true clusters that overlap too much to have a dip between them.
+        """
+        centres = self._scores.atoms().get("loc")
+        if centres is None or not self._observed.is_real:
+            raise ValueError(
+                "Only mixtures of real-valued data, without covariates, and whose components have a "
+                "`loc`, have modes to join by."
+            )
+        tops = shared_modes(
+            centres.reshape(len(centres), -1),
+            lambda points: self._scores.log_density_at(points.reshape(-1, *centres.shape[1:])),
         )
-        spare = np.delete(self.weights, self.order).sum() + np.finfo(float).tiny
-        log_weights = np.log(np.append(self.weights[self.order], spare))[:, None]
-        return self._by_chunk(
-            lambda x: normalize(self.family.log_predictive(parameters, x) + log_weights)[1]
-        )
+        joined = 1.0 * (tops[:, None] == np.unique(tops))
+        joined = joined[:, np.argsort(-self._shares @ joined, kind="stable")]
+        return MixtureSummary(self._shares, self._scores, self.family, self._read, joined)
 
-    def _by_chunk(self, function: Callable[[np.ndarray], Any]) -> np.ndarray:
-        return self.rows.by_chunk(function, len(self.order))
+    def __repr__(self) -> str:
+        family = f", family={self.family}" if self.family else ""
+        return f"MixtureSummary(num_clusters={self.num_clusters}, weights={self.weights.round(3)}{family})"

@@ -3,6 +3,7 @@
 
 import numbers
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -13,13 +14,14 @@ from numpyro import handlers
 from numpyro.distributions import Distribution, constraints
 
 from numpyro_nonparam.allocations.mixture import stick_prior
-from numpyro_nonparam.distributions import StickMixture
 from numpyro_nonparam.distributions.tfp import as_numpyro
 from numpyro_nonparam.distributions.util import check_size
 from numpyro_nonparam.families import Family
 from numpyro_nonparam.ops.arrays import Array
-from numpyro_nonparam.ops.inputs import as_numbers, refuse
+from numpyro_nonparam.ops.inputs import as_covariates
 from numpyro_nonparam.ops.sticks import log_stick_weights
+from numpyro_nonparam.processes.conditional import NeedsCovariates, PerRow, RowMixture
+from numpyro_nonparam.processes.gate import Gate
 from numpyro_nonparam.processes.messages import announce, component_plate
 from numpyro_nonparam.truncation import components_needed, tail_mass
 
@@ -28,7 +30,7 @@ from numpyro_nonparam.truncation import components_needed, tail_mass
 _FEWEST, _MOST = 20, 200
 
 
-class DPMixture(StickMixture):
+class DPMixture(RowMixture):
     r"""
     A mixture with as many components as the data need:
 
@@ -44,8 +46,8 @@ class DPMixture(StickMixture):
 
     :param name: the prefix of the sites' names, and the key of the posterior's summary.
     :param component: a family from :mod:`~numpyro_nonparam.families`; or a callable that samples a
-        component's parameters and returns its distribution, and which runs inside the component
-        plate; or a ready distribution whose last batch dimension is the component.
+        component's parameters and returns its distribution, or a function from covariates to it, and
+        which runs inside the component plate; or a ready distribution whose last batch dimension is the component.
     :param concentration: :math:`\alpha > 0`: a number, a sampled value, or a prior.
     :param discount: :math:`0 \le d < 1`. Above 0 this is the Pitman-Yor process.
     :param truncation: a cap on the number of components. With ``None``, ``StickVI`` finds room
@@ -53,6 +55,8 @@ class DPMixture(StickMixture):
         hold 99.9% of the prior's mass, but no fewer than 20 and no more than 200.
     :param prior: ``"dirichlet"`` replaces the weights by the finite approximation
         :math:`w \sim \mathrm{Dirichlet}(\alpha / K, \ldots)`, with ``K = truncation``.
+    :param gate: a :class:`Gate`, which makes the weights depend on covariates. ``<name>/sticks``
+        then holds its coefficients.
 
     >>> import numpyro.distributions as dist
     >>> def model(y):
@@ -73,6 +77,7 @@ class DPMixture(StickMixture):
         discount: Array = 0.0,
         truncation: int | None = None,
         prior: Literal["sticks", "dirichlet"] = "sticks",
+        gate: Gate | None = None,
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"DPMixture takes a name first, then the component; got {name!r}.")
@@ -94,23 +99,81 @@ class DPMixture(StickMixture):
         if not hasattr(concentration, "log_prob"):
             _check_number("concentration", concentration, "positive", lambda a: 0 < a < np.inf)
 
+        if gate is not None and not (
+            isinstance(gate, Gate) and _is_default(concentration, discount, prior)
+        ):
+            raise ValueError(
+                "`gate` must be a `Gate`. It replaces the prior on the weights, so leave out "
+                "`concentration`, `discount` and `prior`."
+            )
+
         size = announce(self, name, "sticks", truncation or _default_size(concentration, discount))
         plate = component_plate(f"{name}/components", size, f"DPMixture({name!r})")
         if hasattr(concentration, "log_prob"):
             concentration = numpyro.sample(f"{name}/concentration", _positive(concentration))
-        self.concentration, self.discount = concentration, discount
-        sticks = stick_prior(concentration, discount, size, self.symmetric)
-        log_weights = log_stick_weights(numpyro.sample(f"{name}/sticks", sticks.to_event(1)))
-        numpyro.deterministic(f"{name}/weights", jnp.exp(log_weights))
+        self.concentration, self.discount, self.gate, self.origin = (
+            concentration,
+            discount,
+            gate,
+            self,
+        )
+        if gate is None:
+            sticks = stick_prior(concentration, discount, size, self.symmetric)
+            log_weights = log_stick_weights(numpyro.sample(f"{name}/sticks", sticks.to_event(1)))
+            numpyro.deterministic(f"{name}/weights", jnp.exp(log_weights))
+        else:
+            self._coefficients = numpyro.sample(f"{name}/sticks", gate.prior(size))
+            log_weights = np.zeros(size)
 
+        # Either may be None: the components without covariates, and as a function of them.
+        self._plain: Any = component
+        self._conditional: Callable[[Array], Distribution] | None = None
         if isinstance(component, Family):
-            component = self._sample_family(name, component, plate)
+            atoms = self._sample_family(name, component, plate)
+            self._plain = None if component.needs_covariates else component.component(atoms)
+            if component.takes_covariates:
+                self._conditional = partial(component.component, atoms)
         elif not isinstance(component, Distribution):
             with plate, handlers.scope(prefix=name):
-                component = _checked_result(component(), size)
+                result = component()
+            if callable(result) and not hasattr(result, "log_prob"):
+                self._plain = None
+                self._conditional = partial(PerRow, lambda row: _checked_result(result(row), size))
+            else:
+                self._plain = _checked_result(result, size)
+        self.is_ready = gate is None and self._plain is not None
+        component = self._plain if self.is_ready else NeedsCovariates((size,))
         super().__init__(log_weights, component, validate_args=False)
 
-    def _sample_family(self, name: str, family: Family, plate: numpyro.plate) -> Distribution:
+    def given(self, x: Any, *, gate_x: Any = None) -> RowMixture:
+        """
+        The distribution of rows with these covariates.
+
+        :param x: a value or a vector for each row: a regression's covariates, a Poisson's exposure
+            or a binomial's trials. A function that a ``component`` returns gets one row's at a time.
+        :param gate_x: the gate's covariates, if they are not ``x``.
+        """
+        if self._conditional is None and (self.gate is None or gate_x is not None):
+            raise ValueError("Neither these components nor their weights take these covariates.")
+        component, log_weights, covariates, inputs = self._plain, self.log_weights, None, None
+        if self._conditional is not None:
+            covariates = self.family.check_covariates(x) if self.family else _function_covariates(x)
+            component = self._conditional(covariates)
+        if self.gate is not None:
+            inputs = self.gate.inputs.check(x if gate_x is None else gate_x)
+            log_weights = self.gate.log_weights(self._coefficients, inputs)
+        elif gate_x is not None:
+            raise ValueError("`gate_x` was given, but the mixture has no `gate`.")
+        rows = RowMixture(log_weights, component, validate_args=False)
+        rows.origin, rows.family, rows.covariates, rows.gate_inputs = (
+            self.origin,
+            self.family,
+            covariates,
+            inputs,
+        )
+        return rows
+
+    def _sample_family(self, name: str, family: Family, plate: numpyro.plate) -> Array:
         hyper = {
             key: numpyro.sample(f"{name}/{key}", fn) for key, fn in family.hyperpriors().items()
         }
@@ -119,35 +182,7 @@ class DPMixture(StickMixture):
             atoms = numpyro.sample(f"{name}/atoms", family.atoms(self.base_measure))
             for key, value in family.describe(atoms).items():
                 numpyro.deterministic(f"{name}/{key}", value)
-        return family.component(atoms)
-
-    def check(self, data: Any, name: str) -> np.ndarray:
-        """Observations as an array that the components can score, or an error that says why not."""
-        if self.family is not None:
-            return self.family.check(data, name)
-        return check_support(self.component, data, name)
-
-
-def check_support(fn: Distribution, data: Any, name: str) -> np.ndarray:
-    """Observations for ``fn`` as an array. Only bounds that all components share are checked."""
-    values = as_numbers(data, name)
-    refuse(np.isnan(values), values, name, "and missing values are not supported")
-    if values.shape[max(values.ndim - fn.event_dim, 0) :] != fn.event_shape:
-        raise ValueError(
-            f"`{name}` has shape {values.shape}, but each row must have shape {fn.event_shape}."
-        )
-    support = getattr(fn.support, "base_constraint", fn.support)
-    if support is None or constraints.is_dependent(support):
-        return values
-    problem = f"which is outside the components' support, {type(support).__name__.strip('_')}"
-    if support.is_discrete:
-        refuse(values % 1 != 0, values, name, "but the components are discrete")
-        values = values.astype(int)
-    is_shared = all(isinstance(bound, numbers.Real) for bound in jax.tree.leaves(support))
-    if is_shared and support is not constraints.real:
-        with jax.core.eval_context():
-            refuse(~np.asarray(support(values)), values, name, problem)
-    return values
+        return atoms
 
 
 def _default_size(concentration: Any, discount: Any) -> int:
@@ -175,6 +210,21 @@ def _is_symmetric(prior: str, discount: Any, truncation: int | None) -> bool:
     if prior == "dirichlet" and (truncation is None or isinstance(discount, jax.Array) or discount):
         raise ValueError('prior="dirichlet" needs a `truncation`, and takes no `discount`.')
     return prior == "dirichlet"
+
+
+def _is_default(concentration: Any, discount: Any, prior: str) -> bool:
+    numeric = all(isinstance(value, numbers.Real) for value in (concentration, discount))
+    return numeric and (concentration, discount, prior) == (1, 0, "sticks")
+
+
+def _function_covariates(x: Any) -> Array:
+    """Checked covariates, in which integers stay integers, since a function may index by them."""
+    checked = as_covariates(x)
+    return (
+        checked.astype(int)
+        if isinstance(checked, np.ndarray) and np.asarray(x).dtype.kind in "iu"
+        else checked
+    )
 
 
 def _check_number(name: str, value: Any, requirement: str, holds: Callable[[float], bool]) -> None:

@@ -164,7 +164,7 @@ def test_invert_lower(size):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"df": 1.5}, "`df` must be one number above 2"),
+        ({"df": 1.5}, "`df` must be above 2"),
         ({"mean_precision": 0}, "`mean_precision`"),
         ({"scale_matrix": -PSI}, "positive definite"),
         ({"scale_matrix": np.eye(2)}, "there are 3 columns"),

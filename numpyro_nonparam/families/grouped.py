@@ -1,0 +1,67 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A family whose rows are whole groups of another family's rows."""
+
+import numpy as np
+import scipy.sparse
+
+from numpyro_nonparam.families.base import Family, Hyper, Parameters, Scorer
+from numpyro_nonparam.ops.arrays import Array, namespace
+
+
+class GroupSums:
+    """
+    Gives the engine each group as one row, whose statistics are the sums of its members'. The first
+    statistic counts groups, for the weights, and the family's own follow.
+
+    It supplies just what the engine and the summaries call, and needs ``family.is_linear``.
+    """
+
+    def __init__(self, family: Family, positions: int) -> None:
+        self.family, self.positions = family, positions
+        self.prior, self.log_normalizer = family.prior, family.log_normalizer
+        self.initial_hyper, self.log_hyperprior = family.initial_hyper, family.log_hyperprior
+        self.estimate = family.estimate
+
+    @classmethod
+    def encode(
+        cls, family: Family, x: np.ndarray, groups: np.ndarray, kept: np.ndarray
+    ) -> tuple["GroupSums", np.ndarray]:
+        """Encoded groups hold their members' mean position, their log base, then their statistics."""
+        members = scipy.sparse.csr_array((kept, (np.arange(len(groups)), groups)))
+        positions = family.coordinates(x) @ members / np.maximum(members.sum(axis=0), 1)
+        log_base = family.log_base(x) * np.ones((1, len(groups))) @ members
+        return cls(family, len(positions)), np.vstack(
+            [positions, log_base, family.features(x) @ members]
+        )
+
+    def is_linear(self, x: np.ndarray) -> bool:
+        return True
+
+    def compiles(self, x: np.ndarray) -> bool:
+        return False
+
+    def coordinates(self, x: np.ndarray) -> np.ndarray:
+        return x[: self.positions]
+
+    def log_base(self, x: np.ndarray) -> np.ndarray:
+        return x[self.positions]
+
+    def scorer(self, x: np.ndarray) -> Scorer:
+        features = np.vstack([np.ones(x.shape[1]), x[self.positions + 1 :]])
+        return lambda natural: (natural @ features, lambda weights: weights @ features.T)
+
+    def update(self, prior: Parameters, statistics: Array) -> Parameters:
+        return self.family.update(prior, statistics[..., 1:])
+
+    def natural(self, parameters: Parameters) -> Array:
+        natural = self.family.natural(parameters)
+        return namespace(natural).concatenate([0 * natural[..., :1], natural], axis=-1)
+
+    def log_evidence(self, hyper: Hyper, statistics: Array) -> Array:
+        return self.family.log_evidence(hyper, statistics[..., 1:])
+
+    def tune(self, hyper: Hyper, statistics: np.ndarray) -> Hyper:
+        return self.family.tune(hyper, statistics[..., 1:])
+
+    def log_predictive(self, parameters: Parameters, x: np.ndarray) -> np.ndarray:
+        return self.family.log_ratio(parameters, x[self.positions + 1 :]) + self.log_base(x)

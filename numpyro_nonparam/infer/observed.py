@@ -1,0 +1,57 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The data of a mixture, gathered from the sites that use it."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpyro.distributions import constraints
+
+from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.infer.uses import Use
+from numpyro_nonparam.posterior.mixture import Observed
+
+
+def uses_with_data(structure: Structure, name: str) -> list[Use]:
+    run = structure.data_run(structure.uses[name])
+    return [Use(run.sites[site]) for site in structure.uses[name]]
+
+
+def joined(parts: list[Any], axis: int = 0) -> Any:
+    """Arrays, dense or sparse, end to end. One alone is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    if scipy.sparse.issparse(parts[0]):
+        return (scipy.sparse.hstack if axis else scipy.sparse.vstack)(parts)
+    return np.concatenate(parts, axis)
+
+
+def observed(structure: Structure, name: str) -> Observed:
+    uses, process = uses_with_data(structure, name), structure.run.processes[name]
+    values, covariates, groups = joined([use.values() for use in uses]), None, None
+    if all(use.mixture.covariates is not None for use in uses):
+        covariates = joined([np.asarray(use.mixture.covariates, float) for use in uses])
+    if any(use.grouped for use in uses):
+        own = [
+            np.asarray(u.grouped.groups) if u.grouped else np.arange(len(u.weights())) for u in uses
+        ]
+        starts = np.cumsum([0] + [codes.max() + 1 for codes in own])
+        groups = joined([codes + start for codes, start in zip(own, starts, strict=False)])
+    arguments = [*structure.call.args, *structure.call.kwargs.values()]
+    frame = next(
+        (a for a in arguments if hasattr(a, "columns") and len(a) == values.shape[0]), None
+    )
+    support = getattr(process.component.support, "base_constraint", process.component.support)
+    return Observed(
+        values, covariates, groups, frame, process.is_ready and support is constraints.real
+    )
+
+
+def refuse_subsampled_groups(structure: Structure, name: str) -> None:
+    for site in structure.uses[name]:
+        message = structure.samples[site]
+        plates = {frame.name for frame in message["cond_indep_stack"]}
+        if Use(message).grouped and plates & structure.run.subsampled:
+            raise ValueError(
+                f"{site!r} is grouped, and subsampling its rows would cut groups apart."
+            )
