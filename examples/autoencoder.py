@@ -72,14 +72,20 @@ def main(steps=2000):
         handlers.block(post.guide, hide=["codes"])(codes)
         encoder(images)
 
-    joint = train(lambda images: decoder(DPMixture("mix", family), images), guide, warm.params | post.params)
+    joint = train(
+        lambda images: decoder(DPMixture("mix", family), images), guide, warm.params | post.params
+    )
     codes = handlers.substitute(encode, joint.params)(images).mean
     found = Posterior.from_svi(post.guide, joint.params, codes)["mix"].join_overlapping()
 
     before, after = (float(result.losses[-200:].mean()) / len(images) for result in (warm, joint))
     score = adjusted_rand_score(digits, found.labels)
-    print(f"Loss for each image: {before:.2f} under the normal prior, {after:.2f} under the mixture")
-    print(f"{found.num_clusters} clusters, with an adjusted Rand index of {score:.2f} to the digits")
+    print(
+        f"Loss for each image: {before:.2f} under the normal prior, {after:.2f} under the mixture"
+    )
+    print(
+        f"{found.num_clusters} clusters, with an adjusted Rand index of {score:.2f} to the digits"
+    )
     return before, after, score
 
 

@@ -60,7 +60,9 @@ def veterans(table):
     order = np.lexsort((censored, days))
     steps = 1 - ~censored[order] / np.arange(len(days), 0, -1)
     kaplan_meier = np.round([steps[days[order] <= time].prod() for time in times], 2)
-    print(f"Veterans: mean days {(1 / found.atoms['rate']).round()}, weights {found.weights.round(2)}")
+    print(
+        f"Veterans: mean days {(1 / found.atoms['rate']).round()}, weights {found.weights.round(2)}"
+    )
     print(f"  survival at {times} days: {(1 - found.predictive().cdf(times)).round(2)}", end="")
     print(f" predicted, {kaplan_meier} by Kaplan-Meier")
 

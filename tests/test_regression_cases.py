@@ -46,7 +46,9 @@ def test_a_mixture_of_regressions_in_any_units():
     forecast = post["mix"].predictive([1e4])
     assert_allclose(forecast.mean * 1e3, 2.5, atol=0.2)
     assert_allclose(forecast.quantile([0.25, 0.75])[:, 0] * 1e3, [0, 5], atol=0.1)
-    assert_allclose(forecast.log_density([0.0]), post.on([1e4], [0.0])["mix"].log_density, atol=0.05)
+    assert_allclose(
+        forecast.log_density([0.0]), post.on([1e4], [0.0])["mix"].log_density, atol=0.05
+    )
 
 
 def test_a_function_of_covariates():
@@ -85,7 +87,8 @@ def test_exposures_and_trials():
 
 
 @pytest.mark.parametrize(
-    ("link", "run"), [("logit", fit), pytest.param("probit", lambda *a: fit_svi(*a)[0], marks=pytest.mark.slow)]
+    ("link", "run"),
+    [("logit", fit), pytest.param("probit", lambda *a: fit_svi(*a)[0], marks=pytest.mark.slow)],
 )
 def test_density_regression(link, run):
     rng = np.random.default_rng(0)
@@ -97,7 +100,9 @@ def test_density_regression(link, run):
     truth, forecast = np.where(new < 0, 2 * new, 5 - new), post["mix"].predictive(new)
     assert post["mix"].num_clusters == 2
     assert_allclose(forecast.mean, truth, atol=0.1)
-    assert_allclose(forecast.quantile([0.05, 0.95]) - truth, np.outer([-0.33, 0.33], np.ones(7)), atol=0.12)
+    assert_allclose(
+        forecast.quantile([0.05, 0.95]) - truth, np.outer([-0.33, 0.33], np.ones(7)), atol=0.12
+    )
     draws = Predictive(post.model, guide=post.guide, params=post.params, num_samples=200)(KEY, new)
     assert_allclose(np.median(draws["y"], axis=0), truth, atol=0.15)
 
@@ -109,12 +114,19 @@ def at_equal_weights(component):
 
 def test_a_group_has_one_label():
     y, index = np.array([0, 1, 0, 0, 9, 7, 8, 11, 0, 0, 1, 0]), np.repeat(["c", "a", "b"], 4)
-    mix, order = at_equal_weights(dist.Poisson(np.array([0.5, 9.0]))), np.random.default_rng(0).permutation(12)
+    mix, order = (
+        at_equal_weights(dist.Poisson(np.array([0.5, 9.0]))),
+        np.random.default_rng(0).permutation(12),
+    )
     assert_allclose(mix.grouped(index[order]).log_prob(y[order]).sum(), -15.9968, atol=1e-3)
     traced = jax.jit(lambda index: mix.grouped(index).log_prob(y).sum())(np.repeat([70, 3, 500], 4))
     assert_allclose(traced, -15.9968, atol=1e-3)
     kept = np.arange(12) != 5
-    assert_allclose(mix.grouped(index).mask(kept).log_prob(y).sum(), mix.grouped(index[kept]).log_prob(y[kept]).sum(), 1e-6)
+    assert_allclose(
+        mix.grouped(index).mask(kept).log_prob(y).sum(),
+        mix.grouped(index[kept]).log_prob(y[kept]).sum(),
+        1e-6,
+    )
     high = mix.grouped(index).sample(KEY, (500,)).reshape(500, 3, 4) > 3
     assert np.mean(high.all(-1) | ~high.any(-1)) > 0.93
 
@@ -143,7 +155,10 @@ def test_groups_in_closed_form():
 
 
 def one_label_each(index, x, y):
-    slope, noise = numpyro.sample("slope", dist.Normal(0, 2)), numpyro.sample("noise", dist.HalfNormal(1))
+    slope, noise = (
+        numpyro.sample("slope", dist.Normal(0, 2)),
+        numpyro.sample("noise", dist.HalfNormal(1)),
+    )
 
     def component():
         intercept = numpyro.sample("loc", dist.Normal(0.0, 5.0))
@@ -155,7 +170,10 @@ def one_label_each(index, x, y):
 
 
 def random_effects(index, x, y):
-    slope, noise = numpyro.sample("slope", dist.Normal(0, 2)), numpyro.sample("noise", dist.HalfNormal(1))
+    slope, noise = (
+        numpyro.sample("slope", dist.Normal(0, 2)),
+        numpyro.sample("noise", dist.HalfNormal(1)),
+    )
     mix = DPMixture("mix", families.Gaussian(0.0, 0.01, 4.0, 0.4))
     with numpyro.plate("subjects", 30):
         intercept = numpyro.sample("intercept", mix)
@@ -194,7 +212,9 @@ def exponential_component():
     return dist.Exponential(numpyro.sample("rate", dist.Gamma(0.5, 0.5)))
 
 
-@pytest.mark.parametrize("component", [families.Exponential(0.5, 0.5), exponential_component], ids=["family", "callable"])
+@pytest.mark.parametrize(
+    "component", [families.Exponential(0.5, 0.5), exponential_component], ids=["family", "callable"]
+)
 def test_censored_times(component):
     times = np.random.default_rng(0).exponential(np.repeat([0.2, 10.0], 1000))
 
@@ -214,7 +234,9 @@ def test_a_transformed_mixture():
     y = np.random.default_rng(0).lognormal(np.repeat([-2.0, 2.0], 200), 0.3)
 
     def model(y):
-        mix = dist.TransformedDistribution(DPMixture("mix", normal_component), dist.transforms.ExpTransform())
+        mix = dist.TransformedDistribution(
+            DPMixture("mix", normal_component), dist.transforms.ExpTransform()
+        )
         with numpyro.plate("rows", len(y)):
             numpyro.sample("y", mix, obs=y)
 
@@ -223,7 +245,9 @@ def test_a_transformed_mixture():
 
 def test_beta_components():
     def component():
-        return dist.Beta(numpyro.sample("a", dist.LogNormal(1, 1.5)), numpyro.sample("b", dist.LogNormal(1, 1.5)))
+        return dist.Beta(
+            numpyro.sample("a", dist.LogNormal(1, 1.5)), numpyro.sample("b", dist.LogNormal(1, 1.5))
+        )
 
     def model(y):
         mix = DPMixture("mix", component)

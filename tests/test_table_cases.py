@@ -127,7 +127,9 @@ def test_all_of_the_penguins():
 
 
 @pytest.mark.parametrize("gaps", [False, True])
-@pytest.mark.parametrize("name", ["Poisson", "Bernoulli", "Binomial", "Categorical", "Multinomial", "Exponential"])
+@pytest.mark.parametrize(
+    "name", ["Poisson", "Bernoulli", "Binomial", "Categorical", "Multinomial", "Exponential"]
+)
 def test_each_family_finds_planted_clusters(name, gaps):
     y, labels, options = discrete_rows(name, seed=1, rows=1500)
     y = with_gaps(y) if gaps else y
@@ -137,9 +139,13 @@ def test_each_family_finds_planted_clusters(name, gaps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Poisson", "Binomial", "Multinomial", "Exponential", "StudentT", "Gaussian"])
+@pytest.mark.parametrize(
+    "name", ["Poisson", "Binomial", "Multinomial", "Exponential", "StudentT", "Gaussian"]
+)
 def test_each_family_under_svi_with_gaps(name):
-    y, _, options = (BLOBS, LABELS, {}) if name in ("StudentT", "Gaussian") else discrete_rows(name, 1, 600)
+    y, _, options = (
+        (BLOBS, LABELS, {}) if name in ("StudentT", "Gaussian") else discrete_rows(name, 1, 600)
+    )
     model = models.mixture(with_gaps(y), getattr(families, name).from_data(with_gaps(y), **options))
     post, result = fit_svi(model, with_gaps(y))
     assert adjusted_rand_score(fit(model, with_gaps(y))["mix"].labels, post["mix"].labels) > 0.97
@@ -152,7 +158,9 @@ def test_sparse_documents():
     counts = rng.multinomial(60, rng.dirichlet(np.full(2000, 0.02), 6)[labels])
     sparse = cluster(scipy.sparse.csr_matrix(counts), family=families.Multinomial)
     assert sparse.num_clusters == 6 and adjusted_rand_score(labels, sparse.labels) > 0.99
-    assert_allclose(sparse.log_density, cluster(counts, family=families.Multinomial).log_density, rtol=1e-4)
+    assert_allclose(
+        sparse.log_density, cluster(counts, family=families.Multinomial).log_density, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -162,7 +170,11 @@ def test_sparse_documents():
         (families.Poisson, [1, -1], "`y` holds -1.0 at row 1"),
         (families.Bernoulli, [[0, 1], [2, 1]], "`y` holds 2.0 at row 1, column 0"),
         (families.Exponential, [1, -0.5], "`y` holds -0.5 at row 1"),
-        (families.Multinomial, scipy.sparse.csr_matrix([[0, 1], [0, 0.5]]), "0.5 at row 1, column 1"),
+        (
+            families.Multinomial,
+            scipy.sparse.csr_matrix([[0, 1], [0, 0.5]]),
+            "0.5 at row 1, column 1",
+        ),
         (families.Gaussian, [[1, np.nan], [2, np.nan]], "Column 1 of `y` is all missing"),
     ],
 )

@@ -22,11 +22,16 @@ def load(name):
         y, _ = problems.large_mixture(0, rows, columns=4, clusters=5)
     elif name == "LinearRegression":
         rng = np.random.default_rng(0)
-        x, coefficients = rng.normal(size=(rows, 3)), rng.normal(0, 2, (5, 4))[rng.integers(5, size=rows)]
+        x, coefficients = (
+            rng.normal(size=(rows, 3)),
+            rng.normal(0, 2, (5, 4))[rng.integers(5, size=rows)],
+        )
         y = rng.normal(coefficients[:, 0] + (x * coefficients[:, 1:]).sum(axis=1), 0.5)
     else:
         y, _, options = problems.discrete_rows(name, 0, rows)
-    train, test = ((None if x is None else x[part], y[part]) for part in (slice(ROWS), slice(ROWS, None)))
+    train, test = (
+        (None if x is None else x[part], y[part]) for part in (slice(ROWS), slice(ROWS, None))
+    )
     return train, test, partial(getattr(families, name).from_data, *train[x is None :], **options)
 
 
@@ -76,7 +81,9 @@ def stock_component(name, x, columns):
         scale = each("scale", dist.HalfNormal(3.0))[:, 0]
         return dist.Normal(coefficients[0] + x @ coefficients[1:], scale)
     if name == "Multinomial":
-        return dist.Multinomial(30, sample("p", dist.Dirichlet(np.ones((COMPONENTS, columns))).to_event(1)))
+        return dist.Multinomial(
+            30, sample("p", dist.Dirichlet(np.ones((COMPONENTS, columns))).to_event(1))
+        )
     cells = {
         "Poisson": lambda: dist.Poisson(each("rate", dist.Gamma(0.5, 0.1))),
         "Exponential": lambda: dist.Exponential(each("rate", dist.Gamma(0.5, 0.1))),
@@ -107,7 +114,9 @@ def stock(name, data):
         train, test = ((x, y.astype(int)) for x, y in (train, test))
 
     def model(x, y):
-        fractions = numpyro.sample("sticks", dist.Beta(1.0, 1.0).expand([COMPONENTS - 1]).to_event(1))
+        fractions = numpyro.sample(
+            "sticks", dist.Beta(1.0, 1.0).expand([COMPONENTS - 1]).to_event(1)
+        )
         component = stock_component(name, x, y.shape[-1] if y.ndim > 1 else 1)
         weights = jax.numpy.broadcast_to(break_sticks(fractions), component.batch_shape)
         with numpyro.plate("rows", len(y)):
@@ -118,17 +127,24 @@ def stock(name, data):
         svi = SVI(model, guide, numpyro.optim.Adam(0.1), Trace_ELBO())
         rows = jax.device_put(train)
         # It is set up on the held-out rows' worth of data, which spares it a slow eager step.
-        state, update = svi.init(jax.random.key(0), *jax.tree.map(lambda a: a[:HELD_OUT], rows)), jax.jit(svi.update)
+        state, update = (
+            svi.init(jax.random.key(0), *jax.tree.map(lambda a: a[:HELD_OUT], rows)),
+            jax.jit(svi.update),
+        )
 
         @jax.jit
         def held_out(state):
-            return log_likelihood(model, guide.median(svi.get_params(state)), *test, batch_ndims=0)["y"].mean()
+            return log_likelihood(model, guide.median(svi.get_params(state)), *test, batch_ndims=0)[
+                "y"
+            ].mean()
 
         steps, score = 0, -np.inf
         while score < target and time.perf_counter() - start < limit:
             state, steps = update(state, *rows)[0], steps + 1
             score = float(held_out(state))
-        return f"held-out {score:.3f} after {steps} steps" + ("" if score >= target else ", stopped")
+        return f"held-out {score:.3f} after {steps} steps" + (
+            "" if score >= target else ", stopped"
+        )
 
     return run, str
 
@@ -149,7 +165,9 @@ def joined_student_t(data):
     tables, truths = zip(*problems.labelled_ten(data).values(), strict=True)
 
     def labels(y):
-        post = StickVI(models.mixture(y, families.StudentT), progress_bar=False).run(jax.random.key(0), y)
+        post = StickVI(models.mixture(y, families.StudentT), progress_bar=False).run(
+            jax.random.key(0), y
+        )
         return post["mix"].join_overlapping().labels
 
     return lambda: [labels(y) for y in tables], partial(clustering_quality, truths)
@@ -157,7 +175,10 @@ def joined_student_t(data):
 
 NAMES = "Gaussian LinearRegression Poisson Exponential Bernoulli Binomial Categorical Multinomial"
 PROBLEMS = {
-    f"million-{name}": {"MixtureSameFamily, AutoNormal": partial(stock, name), "StickVI": partial(stick_vi, name)}
+    f"million-{name}": {
+        "MixtureSameFamily, AutoNormal": partial(stock, name),
+        "StickVI": partial(stick_vi, name),
+    }
     for name in NAMES.split()
 } | {
     "missing-cells": {"complete": partial(with_gaps, 0.0), "10% missing": partial(with_gaps, 0.1)},

@@ -2,12 +2,13 @@
 """Coordinate ascent on the bound of a conjugate mixture."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine.passes import Rows, Totals
+from numpyro_nonparam.engine.passes import HOST_ROWS, Rows, Totals
 from numpyro_nonparam.engine.threads import serial_blas
 from numpyro_nonparam.families.base import Family, Hyper
 
@@ -73,6 +74,53 @@ class Ascent:
         bound = totals.evidence + self.rows.log_base + family.log_hyperprior(hyper)
         bound -= divergence + divergences.sum()
         return State(statistics, hyper, natural, log_weights, totals, float(bound))
+
+    @cached_property
+    def sample(self) -> Rows:
+        size = int(np.clip(len(self.rows) // 30, HOST_ROWS, 4 * HOST_ROWS))
+        chosen = np.sort(np.random.default_rng(0).choice(len(self.rows), size, replace=False))
+        return self.rows.take(chosen, len(self.rows) / size)
+
+    @property
+    def can_leap(self) -> bool:
+        """Whether a pass costs so much more than one over the sample that leaps pay."""
+        return len(self.rows) >= (200 if self.rows.compiles else 5) * HOST_ROWS
+
+    def leap(self, state: State) -> State | None:
+        """
+        Many updates for one pass, or ``None`` if that would not pay or did not raise the bound.
+
+        The updates are made on a sample, whose statistics are corrected by how far they were from
+        those of all the rows at the last pass. So their error shrinks with the distance to go.
+        """
+        rows, family = self.rows, self.rows.family
+        if not self.can_leap:
+            return None
+        natural, statistics = state.natural, state.totals.statistics
+        offset = statistics - self.sample.numpy_sweep(natural, state.log_weights).statistics
+        previous, first = state.statistics, None
+        # A component that the sample hardly sees takes plain steps, and no count may turn negative.
+        rare = state.counts[:, None] * len(self.sample) < 30 * len(rows)
+        floor = np.where((statistics >= 0).all(axis=0), statistics / 10, -np.inf)
+        try:
+            with np.errstate(invalid="raise", divide="raise"):
+                for _ in range(30):
+                    following = expectations(family, state.hyper, statistics)[0]
+                    # The symmetric KL divergence between one update's posterior and the next's.
+                    change = np.vdot(following - natural, statistics - previous)
+                    first = first or change
+                    if change < max(1, 1e-4 * first):
+                        break
+                    natural, log_weights = following, self.sticks.expectations(statistics[:, 0])[0]
+                    previous = statistics
+                    statistics = offset + self.sample.numpy_sweep(natural, log_weights).statistics
+                    statistics = np.where(
+                        rare, state.totals.statistics, np.maximum(statistics, floor)
+                    )
+                trial = self.evaluate(statistics, state.hyper, tune=True)
+        except (np.linalg.LinAlgError, FloatingPointError):
+            return None  # corrected statistics need not be those of any data
+        return trial if trial.bound > state.bound - state.totals.error else None
 
     def step(self, state: State, tune: bool = True) -> State:
         """One round of updates, which cannot lower the bound. Emptied components are dropped."""

@@ -87,14 +87,15 @@ class Rows:
 
     @cached_property
     def log_bases(self) -> Array:
-        return self.family.log_base(self.x)
+        parts = self.by_chunk(lambda rows: rows.family.log_base(rows.x) * np.ones(len(rows)), 1)
+        return np.concatenate(parts)
 
     @cached_property
     def log_base(self) -> float:
         return float(np.sum(self.weights * self.log_bases))
 
     @cached_property
-    def _compiles(self) -> bool:
+    def compiles(self) -> bool:
         return not self.on_host and self.family.compiles(self.x)
 
     def sweep(self, natural: np.ndarray, log_weights: np.ndarray, typical: np.ndarray) -> Totals:
@@ -103,9 +104,11 @@ class Rows:
 
         :param typical: statistics like those that the pass will return, to judge precision by.
         """
-        if self._compiles:
+        if self.compiles:
             return self._compiled_sweep(natural, log_weights, typical)
+        return self.numpy_sweep(natural, log_weights)
 
+    def numpy_sweep(self, natural: np.ndarray, log_weights: np.ndarray) -> Totals:
         def totals(chunk: Rows) -> tuple[np.ndarray, float]:
             statistics, _, evidence = local_step(chunk.score, natural, log_weights, chunk.weights)
             return statistics, evidence @ chunk.weights

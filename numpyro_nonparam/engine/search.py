@@ -78,10 +78,16 @@ class _Search:
             sample = rows.take(self.rng.choice(len(rows), HOST_ROWS // 2, replace=False))
             rough = Stopping(1e-4, self.stopping.max_steps)
             state = fit_mixture(self.rng, sample, self.ascent.sticks, rough, limit=self.limit).state
+            if self.ascent.can_leap:
+                larger = Ascent(self.ascent.sample, self.ascent.sticks)
+                state = larger.evaluate(
+                    state.totals.statistics * len(rows) / len(sample), state.hyper
+                )
+                for _ in range(12):
+                    state = larger.step(state)
+                sample = larger.rows
             share = sample.weights.sum() / rows.weights.sum()
-            # A pass first, as the scaled-up sample overstates how well it knows each cluster.
-            state = self.ascent.evaluate(state.totals.statistics / share, state.hyper)
-            return self.ascent.step(state)
+            return self.ascent.evaluate(state.totals.statistics / share, state.hyper)
         points = family.coordinates(rows.x)
         most = min(self.limit, _MOST_SEEDS, 1 + len(rows) // max(5, len(points) // 3))
         labels = seed_labels(self.rng, points, min(most, _USUAL_SEEDS), most)
@@ -101,9 +107,10 @@ class _Search:
 
     def run(self, state: State) -> State:
         progress, tolerance = self.progress, self.stopping.tolerance
+        on_host = self.ascent.rows.on_host
         progress.record(state.bound, state.size)
         while not progress.exhausted:
-            state, drift = self._settle(state, 4, 100 * tolerance)
+            state, drift = self._settle(state, 4, tolerance * (100 if on_host else 1))
             if progress.exhausted:
                 break
             if moved := self._move(state, drift):
@@ -111,7 +118,8 @@ class _Search:
                 progress.record(state.bound, state.size)
                 continue
             before = state.bound
-            state, drift = self._settle(state, 200, tolerance)
+            if drift or on_host:
+                state, drift = self._settle(state, 200, tolerance)
             # If settling changed little, the moves that just failed would fail again.
             if drift == 0 and state.bound - before < 2 + 100 * tolerance * state.counts.sum():
                 progress.converged = True
@@ -124,17 +132,19 @@ class _Search:
 
     def _settle(self, state: State, steps: int, tolerance: float) -> tuple[State, float]:
         """Make passes. Also returns the last gain, or 0 once that is under ``tolerance`` a row."""
+        # On large data, a fiftieth of a nat for each parameter is not worth another pass.
+        least = 1e-4 if self.ascent.rows.on_host or not tolerance else state.statistics.size / 50
         gain = np.inf
         for step in range(steps):
             if self.progress.exhausted:
                 break
-            tune = step % 3 == 0
-            following = self.ascent.step(state, tune)
+            tune = step % 3 == 0 or not self.ascent.rows.on_host
+            following = self.ascent.leap(state) or self.ascent.step(state, tune)
             gain, error = following.bound - state.bound, state.totals.error
             if gain > -error:
                 state = following
                 self.progress.record(state.bound, state.size)
-            if gain <= 0 or (tune and gain < max(tolerance * state.counts.sum(), 1e-4, error)):
+            if gain <= 0 or (tune and gain < max(tolerance * state.counts.sum(), least, error)):
                 return state, 0.0
         return state, gain
 

@@ -56,8 +56,8 @@ class Binomial(ProportionFamily):
         family._set_trials(None if np.ndim(total_count) else total_count)
         table = family._shape_like(y)
         trials = family.check_trials(total_count) if np.ndim(total_count) else None
-        failures, successes = family.encode(table, trials).sum(axis=1).reshape(-1, 2).T
-        share = (successes + 1) / (successes + failures + 2)
+        all_trials = np.sum(~np.isnan(table) * family._trials(trials), axis=0)
+        share = (np.nansum(table, axis=0) + 1) / (all_trials + 2)
         family._set_prior(2 * share, 2 * (1 - share))
         return family
 
@@ -86,8 +86,9 @@ class Binomial(ProportionFamily):
         successes = values.reshape(len(values), -1)
         failures = self._trials(covariates) - successes
         refuse(failures < 0, successes, "y", "which is more than its trials", self.columns)
-        x = np.stack([failures.T, successes.T], axis=1).reshape(-1, len(values))
-        return np.where(np.isnan(x), 0, x)
+        x = np.stack([failures, successes], axis=-1).reshape(len(values), -1)
+        x[np.isnan(x)] = 0
+        return x.T
 
     def _arrange(self, proportions: Array) -> Array:
         return proportions[..., 1::2].reshape(proportions.shape[:-1] + self.event_shape)

@@ -46,7 +46,8 @@ class Cells(Distribution):
     def cdf(self, value: Array) -> Array:
         if self.event_shape:
             raise NotImplementedError("The CDF is defined only for scalar data.")
-        return self._as_rows(self.cells.cdf(self._as_table(value)))
+        table = self._as_table(value)  # cells with a CDF are counts or times
+        return self._as_rows(jnp.where(table < 0, 0, self.cells.cdf(jnp.maximum(table, 0))))
 
     @property
     def mean(self) -> Array:

@@ -1,34 +1,34 @@
 # SPDX-License-Identifier: Apache-2.0
 """Integrating missing cells out of quadratic forms, in NumPy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 
-class Filled(NamedTuple):
-    """Rows completed by each of ``K`` quadratic forms :math:`z^T Q z`."""
+class Minimum(NamedTuple):
+    """Of each of ``K`` forms :math:`z^T Q z` over each row's missing cells, which start at zero."""
 
-    z: np.ndarray
-    """The rows at the forms' minima over their missing cells: ``(K, Z, n)``."""
-    minima: np.ndarray
-    """The forms' values there: ``(K, n)``."""
+    values: np.ndarray
+    """Where each gap ends up: ``(K, gaps)``."""
+    fall: np.ndarray
+    """How far the form falls: ``(K, rows)``."""
     log_volume: np.ndarray
     """Half the log determinant of :math:`C = Q_{MM}^{-1}`, the missing cells' covariance."""
-    covariance: Callable[[np.ndarray], np.ndarray]
-    """From weights ``(K, n)`` to the weighted sum of those covariances, ``(K, Z, Z)``."""
+    products: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    """Sums the values' outer products by the first weights, and :math:`C` by the second."""
 
 
 class _Group(NamedTuple):
     """The rows that lack the same number ``m`` of cells."""
 
-    rows: np.ndarray
-    cells: np.ndarray
-    """Each row's missing cells: ``(m, rows)``."""
+    rows: slice
+    gaps: slice
     patterns: np.ndarray
-    """The distinct columns of ``cells``."""
-    pattern_of: np.ndarray
+    """The distinct sets of missing cells, ``(m, P)``."""
+    repeats: np.ndarray
+    """How many consecutive rows have each."""
 
 
 class Gaps:
@@ -37,65 +37,81 @@ class Gaps:
     number of columns, and is done once for rows that lack the same ones.
 
     :param missing: a mask of shape ``(Z, n)``.
+    :ivar rows: the incomplete rows, in the order that results for rows have.
+    :ivar cells: each gap's column, in the order that results for gaps have.
+    :ivar owners: each gap's place in ``rows``.
     """
 
     def __init__(self, missing: np.ndarray) -> None:
-        self.size, self.counts = len(missing), missing.sum(axis=0)
-        # Random multipliers give each set of cells its own number.
-        codes = np.random.default_rng(0).integers(2**62, size=self.size)
-        self.groups = []
-        for count in np.flatnonzero(np.bincount(self.counts)[1:]) + 1:
-            rows = np.flatnonzero(self.counts == count)
-            cells = np.nonzero(missing[:, rows].T)[1].reshape(len(rows), count).T
-            _, first, inverse = np.unique(
-                codes[cells].sum(0), return_index=True, return_inverse=True
+        self.size, counts = len(missing), missing.sum(axis=0)
+        # Random multipliers give each set of cells its own number, under its count.
+        codes = counts + np.random.default_rng(0).random(self.size) @ missing / self.size
+        self.rows = np.argsort(codes)[np.sum(counts == 0) :]
+        self.groups, cells, owners = [], [np.zeros(0, int)], [np.zeros(0, int)]
+        row = gap = 0
+        for count, size in zip(*np.unique(counts[self.rows], return_counts=True), strict=True):
+            rows, gaps = slice(row, row := row + size), slice(gap, gap := gap + size * count)
+            own = np.nonzero(missing[:, self.rows[rows]].T)[1].reshape(size, count).T
+            starts = np.flatnonzero(np.diff(own, prepend=-1).any(axis=0))
+            self.groups.append(_Group(rows, gaps, own[:, starts], np.diff(starts, append=size)))
+            cells.append(own.ravel())
+            owners.append(np.tile(np.arange(rows.start, row), count))
+        self.cells, self.owners = np.concatenate(cells), np.concatenate(owners)
+
+    def _inverses(self, forms: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [
+            _invert(
+                forms.reshape(len(forms), -1).take(
+                    group.patterns[:, None] * self.size + group.patterns, axis=1
+                )
             )
-            self.groups.append(_Group(rows, cells, cells[:, first], inverse))
+            for group in self.groups
+        ]
 
-    def _inverses(self, forms: np.ndarray) -> Iterator[tuple[_Group, np.ndarray, np.ndarray]]:
-        for group in self.groups:
-            yield group, *_invert(forms[:, group.patterns[:, None], group.patterns])
-
-    def fill(self, forms: np.ndarray, z: np.ndarray) -> Filled:
+    def minimize(self, forms: np.ndarray, slopes: np.ndarray) -> Minimum:
         """
         :param forms: symmetric matrices of shape ``(K, Z, Z)``.
-        :param z: the rows, with zeros in the missing cells: ``(Z, n)`` or ``(K, Z, n)``.
+        :param slopes: :math:`Qz` at each gap: ``(K, gaps)``.
         """
-        slopes = forms @ z
-        filled = np.broadcast_to(z, slopes.shape).copy()
-        minima, log_volume = np.einsum("kzn,kzn->kn", slopes, filled), np.zeros(slopes.shape[::2])
-        inverses = list(self._inverses(forms))
-        for (rows, cells, _, pattern_of), inverse, log_determinant in inverses:
-            slope = slopes[:, cells, rows]
-            step = -np.einsum("kabn,kbn->kan", inverse[..., pattern_of], slope)
-            filled[:, cells, rows] = step
-            minima[:, rows] += np.einsum("kan,kan->kn", step, slope)
-            log_volume[:, rows] = -log_determinant[:, pattern_of] / 2
+        size, inverses, steps = len(forms), self._inverses(forms), []
+        values, (fall, log_volume) = np.empty_like(slopes), np.empty((2, size, len(self.rows)))
+        for (rows, gaps, patterns, repeats), (inverse, log_determinant) in zip(
+            self.groups, inverses, strict=True
+        ):
+            slope = slopes[:, gaps].reshape(size, len(patterns), -1)
+            steps.append(np.einsum("kabn,kbn->kan", np.repeat(-inverse, repeats, axis=-1), slope))
+            values[:, gaps] = steps[-1].reshape(size, -1)
+            fall[:, rows] = -np.einsum("kan,kan->kn", steps[-1], slope)
+            log_volume[:, rows] = np.repeat(-log_determinant / 2, repeats, axis=-1)
 
-        def covariance(weights: np.ndarray) -> np.ndarray:
-            total, offsets = np.zeros(forms.size), np.arange(len(forms))[:, None]
-            for (rows, _, patterns, pattern_of), inverse, _ in inverses:
-                size = patterns.shape[1]
-                masses = np.bincount(
-                    (offsets * size + pattern_of).ravel(), weights[:, rows].ravel()
-                )
-                places = (
-                    offsets[..., None, None] * self.size**2
-                    + patterns[:, None] * self.size
-                    + patterns
-                )
-                terms = inverse * masses.reshape(-1, 1, 1, size)
+        def products(weights: np.ndarray, shares: np.ndarray) -> np.ndarray:
+            total, offsets = (
+                np.zeros(forms.size),
+                np.arange(size).reshape(-1, 1, 1, 1) * self.size**2,
+            )
+            for (rows, _, patterns, repeats), (inverse, _), step in zip(
+                self.groups, inverses, steps, strict=True
+            ):
+                starts = np.cumsum(repeats) - repeats
+                outer = (step * weights[:, None, rows])[:, :, None] * step[:, None]
+                terms = np.add.reduceat(outer, starts, axis=-1)
+                terms += inverse * np.add.reduceat(shares[:, rows], starts, axis=-1)[:, None, None]
+                places = offsets + (patterns[:, None] * self.size + patterns)
                 total += np.bincount(places.ravel(), terms.ravel(), forms.size)
             return total.reshape(forms.shape)
 
-        return Filled(filled, minima, log_volume, covariance)
+        return Minimum(values, fall, log_volume, products)
 
     def noise(self, rng: np.random.Generator, forms: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """For each row, a draw with covariance :math:`C` under its own form: ``(Z, n)``."""
         draws = np.zeros((self.size, len(labels)))
-        for (rows, cells, _, pattern_of), inverse, _ in self._inverses(forms):
-            roots = np.linalg.cholesky(inverse[labels[rows], :, :, pattern_of])
-            draws[cells, rows] = np.einsum("nab,bn->an", roots, rng.normal(size=cells.shape))
+        for (rows, gaps, patterns, repeats), (inverse, _) in zip(
+            self.groups, self._inverses(forms), strict=True
+        ):
+            own, pattern_of = self.rows[rows], np.repeat(np.arange(len(repeats)), repeats)
+            roots = np.linalg.cholesky(inverse[labels[own], :, :, pattern_of])
+            noise = np.einsum("nab,bn->an", roots, rng.normal(size=(len(patterns), len(own))))
+            draws[self.cells[gaps].reshape(noise.shape), own] = noise
         return draws
 
 

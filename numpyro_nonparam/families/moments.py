@@ -8,6 +8,7 @@ what it adds to the bound, have closed forms.
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -99,30 +100,45 @@ def _wide(structure: Full, x: Array, noise: Array) -> Callable[[Array], Local]:
 def _with_gaps(
     structure: Diagonal, x: np.ndarray, missing: np.ndarray, noise: np.ndarray
 ) -> Callable[[Array], Local]:
-    size, lacking = len(x), missing.any(axis=0)
-    whole, partial = np.flatnonzero(~lacking), np.flatnonzero(lacking)
-    whole_step, back = (
-        local_step(structure, x[:, whole], noise),
-        np.argsort(np.append(whole, partial)),
-    )
-    x, missing = x[:, partial], missing[:, partial]
-    z, gaps = np.vstack([np.ones(len(partial)), x]), Gaps(np.pad(missing, ((1, 0), (0, 0))))
-    extra, squares = _extra_squares(x, noise) * ~missing, slice(1 + size, 1 + 2 * size)
+    size, gaps = len(x), Gaps(np.pad(missing, ((1, 0), (0, 0))))
+    at_zero, squares = local_step(structure, x, noise), slice(1 + size, 1 + 2 * size)
+    absent_noise = noise[:, None] * missing if noise.any() else None
+    # The gaps of one column share a row of each form, so a product for each column covers them all.
+    by_column = np.argsort(gaps.cells.astype(np.int16), kind="stable")
+    ends = np.cumsum(np.bincount(gaps.cells, minlength=1 + size))
+    runs = [(cell, slice(*run)) for cell, run in enumerate(pairwise(ends), 1) if run[0] < run[1]]
+    back, owners = np.argsort(by_column), gaps.rows[gaps.owners[by_column]]
+    z = np.vstack([np.ones(len(owners)), x.take(owners, axis=1)])
+    places = np.full(x.shape[1], len(gaps.rows))
+    places[gaps.rows] = np.arange(len(gaps.rows))
+
+    def spread(incomplete: np.ndarray) -> np.ndarray:
+        return np.hstack([incomplete, np.zeros((len(incomplete), 1))]).take(places, axis=1)
 
     def step(natural: Array) -> Local:
-        complete, filled = whole_step(natural), gaps.fill(forms_of(natural, size), z)
+        plain, forms = at_zero(natural), forms_of(natural, size)
+        slopes = np.hstack([forms[:, cell] @ z[:, run] for cell, run in runs])
+        minimum = gaps.minimize(forms, slopes.take(back, axis=1))
 
         def summarize(weights: Array, shares: Array) -> Array:
-            own = weights[:, partial]
-            packed = pack(
-                (filled.z * own[:, None]) @ filled.z.mT + filled.covariance(shares[:, partial])
+            own = weights.take(gaps.rows, axis=1)
+            matrices = minimum.products(
+                own, own if shares is weights else shares.take(gaps.rows, axis=1)
             )
-            packed[:, squares] += own @ extra.T
-            return packed + complete.summarize(weights[:, whole], 0)
+            weighted = minimum.values.take(by_column, axis=1) * weights.take(owners, axis=1)
+            for cell, run in runs:
+                cross = weighted[:, run] @ z[:, run].T
+                matrices[:, cell] += cross
+                matrices[:, :, cell] += cross
+            packed = pack(matrices) + plain.summarize(weights, shares)
+            if absent_noise is not None:
+                packed[:, squares] -= weights @ absent_noise.T
+            return packed
 
-        quadratic = np.hstack([complete.quadratic, natural[:, squares] @ extra - filled.minima / 2])
-        log_volume = np.pad(filled.log_volume, ((0, 0), (len(whole), 0)))
-        return Local(quadratic[:, back], log_volume[:, back], summarize)
+        quadratic = plain.quadratic + spread(minimum.fall / 2)
+        if absent_noise is not None:
+            quadratic -= natural[:, squares] @ absent_noise
+        return Local(quadratic, spread(minimum.log_volume), summarize)
 
     return step
 

@@ -6,12 +6,11 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from scipy.special import gammaln, xlogy
 
 from numpyro_nonparam.families.base import Incomplete
 from numpyro_nonparam.families.cells import Cells, against_atoms
 from numpyro_nonparam.families.rates import Gamma, RateFamily
-from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.arrays import Array, log_factorial
 from numpyro_nonparam.ops.inputs import as_covariates, count_faults, refuse
 
 
@@ -59,7 +58,7 @@ class Poisson(RateFamily):
 
     def log_base(self, x: np.ndarray) -> np.ndarray:
         counts, exposure = x[: self.size], x[self.size :]
-        return (xlogy(counts, exposure) - gammaln(counts + 1)).sum(axis=0)
+        return (counts * np.log(np.where(counts > 0, exposure, 1)) - log_factorial(counts)).sum(0)
 
     def component(self, atoms: Array, covariates: Array = None) -> dist.Distribution:
         rate = jnp.exp(atoms) * (1.0 if covariates is None else against_atoms(covariates, atoms))

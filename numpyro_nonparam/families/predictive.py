@@ -42,9 +42,17 @@ class Predictive(NamedTuple):
         whitener, residuals = structure.invert(self.root), np.where(missing, 0, x - self.loc)
         log_roots = np.log(structure.diagonal(self.root))[..., None]
         if isinstance(structure, Full):
-            filled = Gaps(missing).fill(whitener.mT @ whitener, residuals)
-            residuals, cells = filled.z, (~missing).sum(axis=0, keepdims=True)
-            log_volume = log_roots.sum(axis=1, keepdims=True) - filled.log_volume[:, None]
+            gaps, precision, cells = (
+                Gaps(missing),
+                whitener.mT @ whitener,
+                (~missing).sum(axis=0, keepdims=True),
+            )
+            log_volume = log_roots.sum(axis=1, keepdims=True) + np.zeros(x.shape[1])
+            if len(gaps.rows):
+                where = slice(None), gaps.cells, gaps.rows[gaps.owners]
+                minimum = gaps.minimize(precision, (precision @ residuals)[where])
+                residuals[where] = minimum.values
+                log_volume[:, 0, gaps.rows] -= minimum.log_volume
             distances = ((whitener @ residuals) ** 2).sum(axis=1, keepdims=True)
         else:
             cells = 1 * ~missing

@@ -8,7 +8,7 @@ import scipy.sparse
 from numpyro.distributions import Distribution, constraints
 
 from numpyro_nonparam.families.base import Family, Hyper
-from numpyro_nonparam.ops.arrays import Array, digamma, gammaln, namespace
+from numpyro_nonparam.ops.arrays import Array, digamma, gammaln, log_factorial, namespace
 from numpyro_nonparam.ops.gamma import log_gamma_draws
 from numpyro_nonparam.ops.special import exp_remainder, gammaln_remainder
 
@@ -86,11 +86,7 @@ class ProportionFamily(Family):
 
     def _totals(self, x: np.ndarray) -> np.ndarray:
         """Each group's count in each row."""
-        owners = _owners(self.sizes)
-        totals = (
-            scipy.sparse.csr_array((np.ones(len(owners)), (owners, np.arange(len(owners))))) @ x
-        )
-        return totals.toarray() if scipy.sparse.issparse(totals) else totals
+        return x.sum(axis=0)[None] if len(self.sizes) == 1 else group_sums(x.T, self.sizes).T
 
     def _means(self, concentration: Array) -> Array:
         return concentration / group_sums(concentration, self.sizes)[..., _owners(self.sizes)]
@@ -104,7 +100,9 @@ class ProportionFamily(Family):
         totals = self._totals(x)
         if totals.max() <= 1:
             return 0.0
-        return gammaln(totals + 1).sum(axis=0) - log_rising(np.ones((1, self.width)), x)[0]
+        if scipy.sparse.issparse(x):
+            return gammaln(totals + 1).sum(axis=0) - log_rising(np.ones((1, self.width)), x)[0]
+        return log_factorial(totals).sum(axis=0) - log_factorial(x).sum(axis=0)
 
     def prior(self, hyper: Hyper) -> Array:
         return self.concentration

@@ -32,6 +32,14 @@ def digamma(x: Array) -> Array:
     return (jax.scipy.special if isinstance(x, jax.Array) else scipy.special).digamma(x)
 
 
+def log_factorial(counts: np.ndarray) -> np.ndarray:
+    """For whole numbers. Where they are small, a table is many times faster than ``gammaln``."""
+    most = int(counts.max(initial=0))
+    if most > counts.size:
+        return gammaln(counts + 1)
+    return gammaln(np.arange(1.0, most + 2))[counts.astype(np.intp)]
+
+
 def invert_lower(matrix: Array) -> Array:
     """The inverse of a batch of lower-triangular matrices."""
     size = matrix.shape[-1]

@@ -52,7 +52,9 @@ class Forecast:
 
     def cdf(self, y: Any) -> np.ndarray:
         """For scalar data."""
-        return np.nanmean(np.asarray(self._cdf(np.asarray(y, float)), float), axis=0)
+        draws = np.asarray(self._cdf(np.asarray(y, float)), float)
+        # Some of NumPyro's CDFs are NaN below their support, and at extreme parameters.
+        return np.nansum(draws, axis=0) / np.maximum(np.isfinite(draws).sum(axis=0), 1)
 
     def quantile(self, q: Any) -> np.ndarray:
         """For scalar data. The shape is that of ``q``, then the rows of the covariates."""
@@ -65,7 +67,7 @@ class Forecast:
         high, unit = -low, 1e-12 * (np.abs(self.mean) + 1e-6)
         for _ in range(30):
             middle = (low + high) / 2
-            is_below = np.nan_to_num(self.cdf(self.mean + unit * np.sinh(middle))) < q
+            is_below = self.cdf(self.mean + unit * np.sinh(middle)) < q
             low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
         return self.mean + unit * np.sinh(high)
 

@@ -66,7 +66,11 @@ CASES = {
     "Bernoulli": Case(families.Bernoulli([1, 2], 0.5), BITS, [whole(2)] * 2),
     "Binomial": Case(families.Binomial([1, 2], 0.5), COUNTS, [whole(10)] * 2, np.full(ROWS, 9.0)),
     "Categorical": Case(families.Categorical([[1, 2, 3]] * 2), COUNTS % 3, [whole(3)] * 2),
-    "Multinomial": Case(families.Multinomial([1, 2, 3], 4), RNG.multinomial(4, [0.2, 0.3, 0.5], ROWS) * 1.0, [whole(5)] * 3),
+    "Multinomial": Case(
+        families.Multinomial([1, 2, 3], 4),
+        RNG.multinomial(4, [0.2, 0.3, 0.5], ROWS) * 1.0,
+        [whole(5)] * 3,
+    ),
     "Product": Case(
         families.Product(a=(families.Poisson(1, 1), "n"), b=(families.Gaussian(0, 1, 3, 2), "x")),
         np.column_stack([COUNTS[:, 0], REALS[:, 0]]),
@@ -85,7 +89,9 @@ def with_gaps(y):
 
 
 def test_every_exported_family_has_a_case():
-    assert {type(case.family).__name__ for case in CASES.values()} == set(families.__all__) - {"Family"}
+    assert {type(case.family).__name__ for case in CASES.values()} == set(families.__all__) - {
+        "Family"
+    }
 
 
 @every_case
@@ -94,7 +100,10 @@ def test_statistics_add(case, gaps):
     family, x = case.family, case.encode(with_gaps(case.y) if gaps else case.y)
     natural = np.repeat(family.natural(case.posterior()), 2, axis=0)
     weights = np.random.default_rng(0).random((2, ROWS))
-    parts = [family.scorer(x[:, rows])(natural)[1](weights[:, rows]) for rows in (slice(5), slice(5, None))]
+    parts = [
+        family.scorer(x[:, rows])(natural)[1](weights[:, rows])
+        for rows in (slice(5), slice(5, None))
+    ]
     total = family.scorer(x)(natural)[1](weights)
     assert_allclose(sum(parts), total, atol=1e-12)
     assert_allclose(total[:, 0], weights.sum(axis=1))
@@ -103,14 +112,18 @@ def test_statistics_add(case, gaps):
 @conjugate_cases
 def test_the_log_normalizer_follows_the_chain_rule(case):
     family, x = case.family, case.encode(case.y)
-    steps = [family.log_predictive(case.posterior(case.y[:n]), x[:, [n]]).item() for n in range(1, ROWS)]
+    steps = [
+        family.log_predictive(case.posterior(case.y[:n]), x[:, [n]]).item() for n in range(1, ROWS)
+    ]
     evidence = [family.log_evidence({}, family.features(x[:, :n]).sum(axis=1)) for n in (1, ROWS)]
     base = np.sum(family.log_base(x[:, 1:]) * np.ones(ROWS - 1))
     assert_allclose(evidence[1] - evidence[0] + base, sum(steps))
 
 
 def grid_of(case):
-    points, weights = (np.array(list(itertools.product(*own))) for own in zip(*case.grids, strict=True))
+    points, weights = (
+        np.array(list(itertools.product(*own))) for own in zip(*case.grids, strict=True)
+    )
     on_support = points.sum(axis=1) == 4 if len(case.grids) == 3 else slice(None)
     return points[on_support], weights.prod(axis=1)[on_support]
 
@@ -132,7 +145,9 @@ def test_the_predictive_normalises_and_a_missing_cell_is_its_marginal(case):
     mean, square = chances @ points[line, 1], chances @ points[line, 1] ** 2
     given = None if case.covariates is None else np.repeat(case.covariates[:1], 20_000, axis=0)
     rows = Incomplete(np.repeat(row, 20_000, axis=0), given, np.ones((1, 20_000)))
-    expected = points[line, 1][chances.argmax()] if isinstance(family, families.Categorical) else mean
+    expected = (
+        points[line, 1][chances.argmax()] if isinstance(family, families.Categorical) else mean
+    )
     assert_allclose(family.impute(posterior, rows, None)[0, 1], expected, rtol=1e-3)
     draws = family.impute(posterior, rows, np.random.default_rng(0))[:, 1]
     assert abs(draws.mean() - mean) < 4 * draws.std() / 20_000**0.5
@@ -143,7 +158,9 @@ def test_the_predictive_normalises_and_a_missing_cell_is_its_marginal(case):
 def test_the_local_step_bounds_the_mean_log_likelihood_of_drawn_atoms(case):
     family, posterior, y, draws = case.family, case.posterior(), with_gaps(case.y), 20_000
     atoms = family.atoms(posterior).sample(jax.random.key(0), (draws,))[:, 0]
-    log_probs = np.asarray(jax.jit(lambda a: family.component(a, case.covariates).log_prob(y[:, None]))(atoms), float)
+    log_probs = np.asarray(
+        jax.jit(lambda a: family.component(a, case.covariates).log_prob(y[:, None]))(atoms), float
+    )
     x = case.encode(y)
     bound = family.scorer(x)(family.natural(posterior))[0][0] + family.log_base(x)
     gap, error = log_probs.mean(axis=1) - bound, 5 * log_probs.std(axis=1) / draws**0.5 + 1e-4
@@ -152,7 +169,9 @@ def test_the_local_step_bounds_the_mean_log_likelihood_of_drawn_atoms(case):
     assert np.all(gap > -error) and np.all(gap < error + np.where(is_exact, 0, 0.6))
     if family.is_linear(case.encode(case.y)):
         densities, predictive = np.exp(log_probs), np.exp(family.log_predictive(posterior, x)[0])
-        assert np.all(np.abs(densities.mean(1) - predictive) < 5 * densities.std(1) / draws**0.5 + 1e-5)
+        assert np.all(
+            np.abs(densities.mean(1) - predictive) < 5 * densities.std(1) / draws**0.5 + 1e-5
+        )
 
 
 @every_case
@@ -166,7 +185,9 @@ def test_the_divergence_is_that_of_the_atoms(case):
     assert abs(ratios.mean() - divergence.item()) < 5 * ratios.std() / draws**0.5
     described, estimate = family.describe(atoms), family.estimate(case.posterior())
     for name, value in estimate.items():
-        assert np.all(np.abs(np.mean(described[name], 0) - value) <= np.std(described[name], 0) + 1e-5)
+        assert np.all(
+            np.abs(np.mean(described[name], 0) - value) <= np.std(described[name], 0) + 1e-5
+        )
 
 
 @every_case
@@ -187,7 +208,9 @@ def test_simulated_rows_follow_log_prob(case):
     family, (points, weights), draws = case.family, grid_of(case), 20_000
     atoms = family.atoms(case.posterior()).sample(jax.random.key(0))
     component = family.component(atoms, None if case.covariates is None else case.covariates[:1])
-    sample = np.asarray(jax.jit(lambda key: component.sample(key, (draws,)))(jax.random.key(1))).reshape(draws, -1)
+    sample = np.asarray(
+        jax.jit(lambda key: component.sample(key, (draws,)))(jax.random.key(1))
+    ).reshape(draws, -1)
     masses = np.exp(jax.jit(component.log_prob)(points[:, None, None]).ravel()) * weights
     assert_allclose(masses.sum(), 1, atol=2e-3)
     for function in (np.tanh, lambda y: np.tanh(y[:, :1] * y[:, 1:2])):
@@ -213,9 +236,13 @@ def test_the_compiled_step_matches_and_a_zero_shift_is_no_move(case):
 def test_sparse_counts_give_what_dense_ones_do():
     case = CASES["Multinomial"]
     family, posterior = case.family, case.posterior()
-    dense, sparse = (family.encode(family.check(y, "y")) for y in (case.y, scipy.sparse.coo_matrix(case.y)))
+    dense, sparse = (
+        family.encode(family.check(y, "y")) for y in (case.y, scipy.sparse.coo_matrix(case.y))
+    )
     assert scipy.sparse.issparse(sparse)
-    assert_allclose(family.log_predictive(posterior, sparse), family.log_predictive(posterior, dense))
+    assert_allclose(
+        family.log_predictive(posterior, sparse), family.log_predictive(posterior, dense)
+    )
     steps = [family.scorer(x)(family.natural(posterior)) for x in (dense, sparse)]
     assert_allclose(steps[0][0], steps[1][0])
     assert_allclose(*(summarize(np.ones((1, ROWS))) for _, summarize in steps))
