@@ -54,7 +54,9 @@ def with_gaps(y, share=0.1, seed=0):
 
 
 def discrete_rows(family, seed=0, rows=1000, clusters=5):
-    """Rows from a mixture of the named family, their labels, and the options of its ``from_data``."""
+    """
+    Rows from a mixture of the named family, their labels, and the options of its ``from_data``.
+    """
     rng = np.random.default_rng(seed)
     labels = rng.choice(clusters, rows, p=rng.dirichlet(np.full(clusters, 10.0)))
 

@@ -54,7 +54,8 @@ def main(steps=2000):
         svi = SVI(model, guide, numpyro.optim.Adam(0.005), Trace_ELBO())
         return svi.run(key, steps, images, init_params=start, progress_bar=False)
 
-    # An untrained encoder's codes have no clusters to find, so it first learns under a normal prior.
+    # An untrained encoder's codes have no clusters to find, so it first learns under a normal
+    # prior.
     normal = dist.Normal(np.zeros(CODE)).to_event(1)
     warm = train(lambda images: decoder(normal, images), encoder)
     codes = np.asarray(handlers.substitute(encode, warm.params)(images).sample(key))

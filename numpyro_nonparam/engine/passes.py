@@ -113,7 +113,7 @@ class Rows:
             statistics, _, evidence = local_step(chunk.score, natural, log_weights, chunk.weights)
             return statistics, evidence @ chunk.weights
 
-        return Totals(*map(sum, zip(*self.by_chunk(totals, len(natural)), strict=True)))
+        return Totals(*_add(self.by_chunk(totals, len(natural))))
 
     def labels(self, natural: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
         """Each row's most probable component."""
@@ -155,7 +155,7 @@ class Rows:
         ahead = (dtype, len(padded[1])) not in self._compiled
         self._compiled.add((dtype, len(padded[1])))
         results = [*map(run, blocks[:ahead]), *spread(run, blocks[ahead:])]
-        statistics, evidence = map(sum, zip(*results, strict=True))
+        statistics, evidence = _add(results)
         # Rounding the parameters shifts every row of a component alike, so that error would add up.
         rounding = np.vdot(statistics[:size], natural - padded[0][:size])
         return Totals(statistics[:size], evidence + rounding, error)
@@ -169,6 +169,10 @@ class Rows:
         blocks = zip(_blocked(self.x, dtype), _blocked(self.weights, dtype), used, strict=True)
         with jax.enable_x64():
             return jax.device_put((family, list(blocks)))
+
+
+def _add(results: list[Any]) -> list[Any]:
+    return [sum(parts) for parts in zip(*results, strict=True)]
 
 
 def _precision(natural: np.ndarray, statistics: np.ndarray) -> tuple[Any, float]:

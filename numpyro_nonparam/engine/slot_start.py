@@ -39,6 +39,11 @@ class Guess(NamedTuple):
     is_fixed: bool = True
     """Whether the rows are data. Latent rows cannot be left out of a search."""
 
+    def take(self, index: np.ndarray) -> "Guess":
+        return self._replace(
+            points=self.points[:, index], weights=self.weights[index], labels=self.labels[index]
+        )
+
     @property
     def size(self) -> int:
         return len(np.unique(self.labels))
@@ -69,7 +74,7 @@ def fit_slots(
     """
     indices = [_search_rows(rng, guess.labels) if guess.is_fixed else None for guess in guesses]
     samples = [
-        guess if index is None else Guess(*(array[..., index] for array in guess[:3]), *guess[3:])
+        guess if index is None else guess.take(index)
         for guess, index in zip(guesses, indices, strict=True)
     ]
     objective = make_objective(indices, [sample.weights for sample in samples])

@@ -84,7 +84,8 @@ class Categorical(ProportionFamily):
         if unknown:
             label = (self.columns or range(self.size))[index]
             raise ValueError(
-                f"`{name}` holds {unknown[0]!r} at row {np.argmax(inverse == found.index(unknown[0]))}, "
+                f"`{name}` holds {unknown[0]!r} at row "
+                f"{np.argmax(inverse == found.index(unknown[0]))}, "
                 f"column {label!r}, which is not one of its levels, {list(known)}."
             )
         return np.array([known.get(level, level) for level in found] + [np.nan], float)[inverse]

@@ -24,9 +24,11 @@ class GroupSums:
 
     @classmethod
     def encode(
-        cls, family: Family, x: np.ndarray, groups: np.ndarray, kept: np.ndarray
+        cls, family: Family, x: np.ndarray, groups: Array, kept: np.ndarray
     ) -> tuple["GroupSums", np.ndarray]:
-        """Encoded groups hold their members' mean position, their log base, then their statistics."""
+        """
+        Encoded groups hold their members' mean position, their log base, then their statistics.
+        """
         members = scipy.sparse.csr_array((kept, (np.arange(len(groups)), groups)))
         positions = family.coordinates(x) @ members / np.maximum(members.sum(axis=0), 1)
         log_base = family.log_base(x) * np.ones((1, len(groups))) @ members

@@ -70,7 +70,9 @@ def unpack(packed: Array, size: int) -> Array:
 
 
 def forms_of(natural: Array, size: int) -> Array:
-    """The matrices :math:`Q` for which ``natural @ moments`` is :math:`-z^T Q z / 2` at ``[1, x]``."""
+    """
+    The matrices :math:`Q` for which ``natural @ moments`` is :math:`-z^T Q z / 2` at ``[1, x]``.
+    """
     return unpack(natural, size) * (-1 - np.eye(1 + size, dtype=np.int8))
 
 

@@ -30,7 +30,8 @@ class Multinomial(ProportionFamily):
     ``probs``.
 
     :param concentration: :math:`a`, with an entry for each column.
-    :param total_count: the total of simulated rows, unless ``mix.given(total_count)`` says otherwise.
+    :param total_count: the total of simulated rows, unless ``mix.given(total_count)`` says
+        otherwise.
     """
 
     takes_covariates = True
@@ -64,13 +65,15 @@ class Multinomial(ProportionFamily):
         matrix.sum_duplicates()
         if matrix.shape[0] == 0 or matrix.shape[1:] != self.event_shape:
             raise ValueError(
-                f"`{name}` has shape {matrix.shape}, but the family expects rows of {self.size} columns."
+                f"`{name}` has shape {matrix.shape}, but the family expects rows of {self.size} "
+                "columns."
             )
         ((bad, problem),) = count_faults(matrix.data)
         if (bad := bad | ~np.isfinite(matrix.data)).any():
             at, (rows, columns) = bad.argmax(), matrix.tocoo().coords
             raise ValueError(
-                f"`{name}` holds {matrix.data[at]} at row {rows[at]}, column {columns[at]}, {problem}."
+                f"`{name}` holds {matrix.data[at]} at row {rows[at]}, column {columns[at]}, "
+                f"{problem}."
             )
         return matrix
 

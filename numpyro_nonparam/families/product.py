@@ -60,7 +60,8 @@ class Product(Family):
     @classmethod
     def from_data(cls, frame: Any, *, real: Any = Gaussian) -> Self:
         """
-        A family for each column of a data frame, chosen by its dtype. Print the result to see which.
+        A family for each column of a data frame, chosen by its dtype. Print the result to see
+        which.
 
         :param real: the family for the measurements, which share one covariance.
         """
@@ -119,7 +120,8 @@ class Product(Family):
             table = np.asarray(data, dtype=object if isinstance(data, list | tuple) else None)
             if table.shape[1:] != self.event_shape:
                 raise ValueError(
-                    f"`{name}` has shape {table.shape}, but the family expects the columns {list(self.columns)}."
+                    f"`{name}` has shape {table.shape}, but the family expects the columns "
+                    f"{list(self.columns)}."
                 )
             return self._assemble(
                 [part.check(own, name) for part, own, _ in self._by_columns(table)]
@@ -200,8 +202,8 @@ class Product(Family):
         self, parameters: Parameters, rows: Incomplete, rng: np.random.Generator | None
     ) -> np.ndarray:
         own = [
-            Incomplete(*data, rows.probs)
-            for _, *data in self._by_columns(rows.values, rows.covariates)
+            Incomplete(values, given, rows.probs)
+            for _, values, given in self._by_columns(rows.values, rows.covariates)
         ]
         return self._assemble(self._each("impute", parameters, own, [rng] * len(own)))
 

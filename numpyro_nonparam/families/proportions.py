@@ -74,7 +74,7 @@ class ProportionFamily(Family):
     counts, and a missing cell has none. The parameters are the concentrations.
     """
 
-    pytree_data_fields: tuple[str, ...] = ("concentration",)
+    pytree_data_fields = ("concentration",)
 
     concentration: Array
     sizes: tuple[int, ...]

@@ -2,7 +2,7 @@
 """What the families of real-valued data share: a covariance, working units and a learned scale."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpyro.distributions import Distribution
@@ -26,7 +26,7 @@ class RealFamily(Family):
     """
 
     is_real = True
-    pytree_data_fields: Any = ("units", "noise", "fixed")
+    pytree_data_fields: ClassVar[tuple[str, ...]] = ("units", "noise", "fixed")
 
     structure: Diagonal
     units: Units

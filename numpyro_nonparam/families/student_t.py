@@ -25,8 +25,8 @@ class StudentT(Gaussian):
 
     Each row's :math:`u` has a closed-form update, so the passes are a Gaussian's with far rows
     counting for less. The statistics are the count, then the moments weighted by :math:`u`. The
-    predictive has no closed form, and is taken to be the Student-t at the posterior's centre, widened
-    for the doubt about :math:`\mu`. The atoms are named ``loc`` and ``scale_matrix``.
+    predictive has no closed form, and is taken to be the Student-t at the posterior's centre,
+    widened for the doubt about :math:`\mu`. The atoms are named ``loc`` and ``scale_matrix``.
 
     :param tails: :math:`\tau`. Smaller is heavier.
     :param args: the arguments of :class:`Gaussian`.

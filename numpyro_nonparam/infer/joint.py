@@ -142,7 +142,8 @@ class Joint:
         """
         Fixed draws, which make the bound a deterministic function. The first is zero.
 
-        The rest are columns of a Hadamard matrix and their negatives, at Gauss-Hermite's nodes. With
+        The rest are columns of a Hadamard matrix and their negatives, at Gauss-Hermite's nodes.
+        With
         :attr:`masses` they integrate quintics in one coordinate exactly, and cubics among up to 16.
         All slots get the same ones, so swapping slots changes nothing.
         """

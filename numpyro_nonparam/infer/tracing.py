@@ -103,8 +103,8 @@ class _Chooser(AllRows):
             if msg["name"] not in self.free:
                 self.free.append(msg["name"])
         elif msg["type"] == "sample" and not isinstance(msg["value"], jax.core.Tracer):
-            if owner(msg["fn"], self.processes) is not None:
-                msg["value"] = _check_rows(msg)
+            is_row = owner(msg["fn"], self.processes) is not None
+            msg["value"] = _check_rows(msg) if is_row else msg["value"]
 
 
 def _check_rows(site: Site) -> np.ndarray:

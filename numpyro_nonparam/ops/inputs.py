@@ -110,7 +110,9 @@ def refuse(
 
 
 def factorize(column: Any) -> tuple[list[Any], np.ndarray]:
-    """A column's distinct values in order, and each cell's place among them; -1 if it is missing."""
+    """
+    A column's distinct values in order, and each cell's place among them; -1 if it is missing.
+    """
     if hasattr(column, "factorize"):
         inverse, found = column.factorize(sort=True)
         return found.tolist(), inverse

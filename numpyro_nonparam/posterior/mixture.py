@@ -73,7 +73,9 @@ class MixtureSummary:
         observed: Callable[[], Observed],
         joined: np.ndarray | None = None,
     ) -> None:
-        """:param joined: which components make up each cluster, if not one each: ``(K, clusters)``."""
+        """
+        :param joined: which components make up each cluster, if not one each: ``(K, clusters)``.
+        """
         self._shares = weights / weights.sum()
         self.weights = self._shares if joined is None else self._shares @ joined
         self.family, self._scores, self._read, self._joined = family, scores, observed, joined
@@ -175,7 +177,9 @@ class MixtureSummary:
         return type(frame)(filled, frame.index, list(self.family.columns)).infer_objects()
 
     def predictive(self, x: Any = None, *, gate_x: Any = None) -> Forecast:
-        """The distribution of a new row. The arguments are those of ``mix.given``, if it was used."""
+        """
+        The distribution of a new row. The arguments are those of ``mix.given``, if it was used.
+        """
 
         def check(y: Any) -> Any:
             return as_numbers(y, "y") if self.family is None else self.family.check(y, "y")
@@ -184,7 +188,8 @@ class MixtureSummary:
 
     def join_overlapping(self) -> "MixtureSummary":
         """
-        This summary, with components that lie under one mode of the density joined into one cluster.
+        This summary, with components that lie under one mode of the density joined into one
+        cluster.
 
         A cluster that is not of the family's shape takes several components, and this puts them
         back together. It also joins true clusters that overlap too much to have a dip between them.
@@ -192,7 +197,8 @@ class MixtureSummary:
         centres = self._scores.atoms().get("loc")
         if centres is None or not self._observed.is_real:
             raise ValueError(
-                "Only mixtures of real-valued data, without covariates, and whose components have a "
+                "Only mixtures of real-valued data, without covariates, and whose components "
+                "have a "
                 "`loc`, have modes to join by."
             )
         tops = shared_modes(
@@ -205,4 +211,5 @@ class MixtureSummary:
 
     def __repr__(self) -> str:
         family = f", family={self.family}" if self.family else ""
-        return f"MixtureSummary(num_clusters={self.num_clusters}, weights={self.weights.round(3)}{family})"
+        return
+        f"MixtureSummary(num_clusters={self.num_clusters}, weights={self.weights.round(3)}{family})"

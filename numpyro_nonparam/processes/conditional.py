@@ -24,8 +24,8 @@ class RowMixture(StickMixture):
     """
     A mixture that knows which process it came from.
 
-    It is a pytree without leaves. NumPyro's censored distributions broadcast every leaf of what they
-    wrap against the rows, which would fail on arrays over components.
+    It is a pytree without leaves. NumPyro's censored distributions broadcast every leaf of what
+    they wrap against the rows, which would fail on arrays over components.
     """
 
     origin: Any
@@ -65,7 +65,8 @@ class RowMixture(StickMixture):
 
 class Grouped(Distribution):
     r"""
-    Rows whose group shares a label, :math:`\prod_g \sum_k w_k \prod_{i \in g} p(y_i \mid \theta_k)`.
+    Rows whose group shares a label, :math:`\prod_g \sum_k w_k \prod_{i \in g} p(y_i \mid
+    \theta_k)`.
 
     ``log_prob`` gives each row an equal share of its group's log density, so only its sums over
     whole groups have meaning.
@@ -79,7 +80,7 @@ class Grouped(Distribution):
             raise ValueError(
                 f"`index` must name a group for each row; its shape is {np.shape(index)}."
             )
-        if mixture.log_weights.ndim > 1:
+        if np.ndim(mixture.log_weights) > 1:
             raise ValueError(
                 "A group has one label, so its rows cannot each have weights from a gate."
             )

@@ -46,8 +46,9 @@ class DPMixture(RowMixture):
 
     :param name: the prefix of the sites' names, and the key of the posterior's summary.
     :param component: a family from :mod:`~numpyro_nonparam.families`; or a callable that samples a
-        component's parameters and returns its distribution, or a function from covariates to it, and
-        which runs inside the component plate; or a ready distribution whose last batch dimension is the component.
+        component's parameters and returns its distribution, or a function from covariates to it,
+        and which runs inside the component plate; or a ready distribution whose last batch
+        dimension is the component.
     :param concentration: :math:`\alpha > 0`: a number, a sampled value, or a prior.
     :param discount: :math:`0 \le d < 1`. Above 0 this is the Pitman-Yor process.
     :param truncation: a cap on the number of components. With ``None``, ``StickVI`` finds room
@@ -150,7 +151,8 @@ class DPMixture(RowMixture):
         The distribution of rows with these covariates.
 
         :param x: a value or a vector for each row: a regression's covariates, a Poisson's exposure
-            or a binomial's trials. A function that a ``component`` returns gets one row's at a time.
+            or a binomial's trials. A function that a ``component`` returns gets one row's at a
+            time.
         :param gate_x: the gate's covariates, if they are not ``x``.
         """
         if self._conditional is None and (self.gate is None or gate_x is not None):
