@@ -143,9 +143,8 @@ class Joint:
         Fixed draws, which make the bound a deterministic function. The first is zero.
 
         The rest are columns of a Hadamard matrix and their negatives, at Gauss-Hermite's nodes.
-        With
-        :attr:`masses` they integrate quintics in one coordinate exactly, and cubics among up to 16.
-        All slots get the same ones, so swapping slots changes nothing.
+        With :attr:`masses` they integrate quintics in one coordinate exactly, and cubics among up
+        to 16. All slots get the same ones, so swapping slots changes nothing.
         """
         columns, used = np.full(self.size, -1), 0
         for slots in map(self.slot_coordinates, self.mixtures):

@@ -198,8 +198,7 @@ class MixtureSummary:
         if centres is None or not self._observed.is_real:
             raise ValueError(
                 "Only mixtures of real-valued data, without covariates, and whose components "
-                "have a "
-                "`loc`, have modes to join by."
+                "have a `loc`, have modes to join by."
             )
         tops = shared_modes(
             centres.reshape(len(centres), -1),
@@ -211,5 +210,5 @@ class MixtureSummary:
 
     def __repr__(self) -> str:
         family = f", family={self.family}" if self.family else ""
-        return
-        f"MixtureSummary(num_clusters={self.num_clusters}, weights={self.weights.round(3)}{family})"
+        weights = self.weights.round(3)
+        return f"MixtureSummary(num_clusters={self.num_clusters}, weights={weights}{family})"

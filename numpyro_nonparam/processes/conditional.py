@@ -65,8 +65,8 @@ class RowMixture(StickMixture):
 
 class Grouped(Distribution):
     r"""
-    Rows whose group shares a label, :math:`\prod_g \sum_k w_k \prod_{i \in g} p(y_i \mid
-    \theta_k)`.
+    Rows whose group shares a label:
+    :math:`\prod_g \sum_k w_k \prod_{i \in g} p(y_i \mid \theta_k)`.
 
     ``log_prob`` gives each row an equal share of its group's log density, so only its sums over
     whole groups have meaning.

@@ -14,7 +14,10 @@ from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.sticks import break_sticks
 
 # Each link's log CDF, and the factor that gives it about the logistic's slope.
-_LINKS: dict[str, tuple[Any, float]] = {"logit": (jax.nn.log_sigmoid, 1.0), "probit": (log_ndtr, 1 / 1.7)}
+_LINKS: dict[str, tuple[Any, float]] = {
+    "logit": (jax.nn.log_sigmoid, 1.0),
+    "probit": (log_ndtr, 1 / 1.7),
+}
 
 
 class Gate:
@@ -36,12 +39,8 @@ class Gate:
     ) -> None:
         if link not in _LINKS or not scale > 0:
             raise ValueError(
-               
-               
-               
-               
-                f'`link` must be "logit" or
-                "probit", and `scale` positive; got {link!r} and {scale}.'
+                '`link` must be "logit" or "probit", and `scale` positive; '
+                f"got {link!r} and {scale}."
             )
         self.inputs, self.link, self.scale = Inputs.measure(x), link, scale
 
