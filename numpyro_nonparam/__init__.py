@@ -3,12 +3,14 @@
 
 from numpyro_nonparam import distributions, families, models, plugin, truncation
 from numpyro_nonparam.distributions import GEM, RelaxedBernoulli, StickBreaking
-from numpyro_nonparam.infer import AutoStickGuide, StickVI
+from numpyro_nonparam.infer import AutoIBPGuide, AutoStickGuide, StickVI
 from numpyro_nonparam.posterior import Posterior
-from numpyro_nonparam.processes import DPMixture
+from numpyro_nonparam.processes import IBP, DPMixture
 
 __all__ = [
     "GEM",
+    "IBP",
+    "AutoIBPGuide",
     "AutoStickGuide",
     "DPMixture",
     "Posterior",

@@ -69,7 +69,7 @@ def report_full(name: str, truncation: int | None, size: int, needed: int | None
             "StickVI, which finds the size itself."
         )
     warnings.warn(
-        f"The cap of {size} components on {name!r} binds: the data have more clusters than that, "
+        f"The cap of {size} components on {name!r} binds: the data have more than that, "
         "so some are fused. Raise `truncation`, or leave it out.",
         TruncationWarning,
         stacklevel=find_stack_level(),

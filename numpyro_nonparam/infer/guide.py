@@ -15,7 +15,7 @@ from numpyro.infer.autoguide import AutoGuide
 
 from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.infer.block import Settings
-from numpyro_nonparam.infer.factors import Fitted
+from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.plan import Fit, Plan, seeded
 from numpyro_nonparam.infer.proposal import Proposal
 from numpyro_nonparam.infer.tracing import AllRows, placeholder
@@ -70,15 +70,24 @@ class AutoStickGuide(AutoGuide):
     def _adopt(self, plan: Plan, fit: Fit | None = None) -> None:
         self._plan, self._fit = plan, fit
         self.prototype_trace = plan.structure.run.sites
-        self._factors = dict(plan.factors)
+        self._factors = self._choose_factors(plan)
         if self._make_other is not None:
             processes = tuple(f"{name}/" for name in plan.structure.run.processes)
             self._others = [
                 name
-                for name, factor in plan.factors.items()
-                if factor.axis is not None and not name.startswith(processes)
+                for name, factor in self._factors.items()
+                if factor.axis is not None and not (factor.process or name.startswith(processes))
             ]
-            self._factors = {k: v for k, v in plan.factors.items() if k not in self._others}
+            self._factors = {k: v for k, v in self._factors.items() if k not in self._others}
+
+    def _choose_factors(self, plan: Plan) -> dict[str, Factor]:
+        if plan.features and plan.structure.call.is_batch:
+            raise ValueError(
+                f"{plan.features[0].z!r} has a value for each row, so the guide needs all the "
+                "rows. Pass them, and select the minibatch in the model with `numpyro.subsample`, "
+                "or use `AutoIBPGuide(model, encoder=True)`."
+            )
+        return dict(plan.factors)
 
     def _names(self, site: str) -> Fitted:
         return Fitted(f"{site}_{self.prefix}_start", f"{site}_{self.prefix}_step")
@@ -123,9 +132,12 @@ class AutoStickGuide(AutoGuide):
             if self._make_other is not None and self._others:
                 given = self._other_guide()(*args, **kwargs)
         plates = {name: site for name, site in earlier.items() if site["type"] == "plate"}
-        with Proposal(self._factors, fitted, given, plates, initial) as drawn:
+        return self._propose(Proposal(self._factors, fitted, given, plates, initial), args, kwargs)
+
+    def _propose(self, proposal: Proposal, args: Any, kwargs: Any) -> dict[str, Array]:
+        with proposal as drawn:
             self.model(*args, **kwargs)
-        return given | drawn
+        return proposal.given | drawn
 
     def _other_guide(self) -> Any:
         if self._other is None:
@@ -133,8 +145,8 @@ class AutoStickGuide(AutoGuide):
             structure = self._plan.structure
             own = {
                 name: placeholder(structure.samples[name])
-                for name in self._factors
-                if name in structure.shapes
+                for name in self._plan.factors
+                if name in structure.shapes and name not in self._others
             }
             hidden = [
                 name

@@ -39,6 +39,7 @@ class Proposal(Messenger):
         self.plates, self.initial = dict(plates), initial
         self.processes: dict[str, Any] = {}
         self.drawn: dict[str, Array] = {}
+        self.observed: dict[str, Site] = {}
 
     def __enter__(self) -> dict[str, Array]:
         super().__enter__()
@@ -61,6 +62,8 @@ class Proposal(Messenger):
             msg["stop"] = True
             if msg["value"] is None:
                 msg["value"] = self.given[name] if name in self.given else placeholder(msg)
+            else:
+                self.observed[name] = msg  # type: ignore[index]
 
     def postprocess_message(self, msg: Site) -> None:
         if msg["type"] == "plate":

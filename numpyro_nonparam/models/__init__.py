@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Ready-made models. Each is an ordinary NumPyro model, built from public pieces alone."""
 
+from numpyro_nonparam.models.features import latent_features
 from numpyro_nonparam.models.mixtures import mixture
 
-__all__ = ["mixture"]
+__all__ = ["latent_features", "mixture"]

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Nonparametric processes. Each issues ordinary sample sites and tells inference that it did."""
 
+from numpyro_nonparam.processes.ibp import IBP
 from numpyro_nonparam.processes.mixture import DPMixture
 
-__all__ = ["DPMixture"]
+__all__ = ["IBP", "DPMixture"]

@@ -1,0 +1,66 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The block for features that share latent values, or data, with mixtures."""
+
+from typing import Any
+
+import numpy as np
+from numpyro import handlers
+
+from numpyro_nonparam.allocations.mixture import stick_posterior
+from numpyro_nonparam.infer import factors
+from numpyro_nonparam.infer.block import Block, BlockFit, Settings
+from numpyro_nonparam.infer.factors import Fitted
+from numpyro_nonparam.infer.feature_gradient import RelaxedFeatureBlock
+from numpyro_nonparam.infer.feature_sites import FeatureSites
+from numpyro_nonparam.infer.gradient_block import GradientBlock
+from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.processes.messages import Capacities
+
+
+class CoupledBlock(Block):
+    """
+    First the features are found, with each mixture taken as one more density. Then the clusters
+    are, with the binary matrix held, which refits every continuous site.
+
+    :param mixtures: the names of the mixtures that are tied to the features.
+    """
+
+    def __init__(self, features: FeatureSites, mixtures: list[str]) -> None:
+        self.features, self.sites = features, features.connected
+        self.obstacles = dict.fromkeys(mixtures, f"it is tied to {features.name!r}")
+        self.first = RelaxedFeatureBlock(features, f"it is tied to {mixtures[0]!r}")
+        second = self._given(np.zeros(features.shape), {})
+        self.factors = self.first.factors | {
+            name: factor
+            for name, factor in second.factors.items()
+            if factor.build is not factors.normal
+        }
+        self.method = self.first.method
+
+    def _given(self, z: np.ndarray, sizes: dict[str, int]) -> GradientBlock:
+        call = self.features.structure.call
+        model = handlers.condition(Capacities(call.model, sizes), {self.features.z: z})
+        structure = Structure(model, call.args, call.kwargs)
+        return GradientBlock(structure, structure.run.sites.keys() - self.sites, self.obstacles)
+
+    def fit(self, settings: Settings) -> BlockFit:
+        first = self.first.fit(settings)
+        second = self._given(1.0 * (first.starts[self.features.z] > 0), first.sizes).fit(settings)
+        second.progress.converged &= first.progress.converged
+        return second._replace(
+            starts=first.starts | second.starts, sizes=first.sizes | second.sizes
+        )
+
+    def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
+        plain = dict(fitted)
+        for name, factor in self.factors.items():
+            if factor.build is factors.sticks:
+                # A row's features hardly depend on the weights, so a uniform prior will do here.
+                ones = np.ones(self.features.structure.shapes[name].shape)
+                taken, left = stick_posterior(ones, ones, factors.counts(fitted[name]))
+                start = np.stack([np.log(taken / left), np.sqrt(1 / taken + 1 / left)])
+                plain[name] = Fitted(start, np.zeros_like(start))
+        summaries = self.first.summaries(plain, params)
+        on = summaries[self.features.name].probs > 0.5
+        z = np.pad(1.0 * on, ((0, 0), (0, self.features.size - on.shape[1])))
+        return summaries | self._given(z.reshape(self.features.shape), {}).summaries(fitted, params)

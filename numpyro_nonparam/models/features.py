@@ -1,0 +1,102 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The ready-made linear-Gaussian feature model."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from numpyro_nonparam.families.units import Units
+from numpyro_nonparam.ops.inputs import as_numbers, column_names, select_columns
+from numpyro_nonparam.processes import IBP
+
+
+def latent_features(
+    y: Any,
+    *,
+    noise: Literal["columns", "shared"] = "columns",
+    intercept: bool = True,
+    **options: Any,
+) -> Callable[..., Any]:
+    r"""
+    Each row as a sum of binary features, from an Indian buffet named ``"features"``:
+
+    .. math:: y_{nd} \sim N(b_d + \textstyle\sum_k z_{nk} a_{kd}, \sigma_d^2).
+
+    Its sites are ``z``, ``loadings``, ``intercept``, ``noise``, ``y``, and the learned scales
+    ``loading_scale`` and ``intercept_scale``, which are relative to each column's size. The
+    intercept's scale can shrink to nothing, so data that need none keep their true origin. A column
+    that is rounded to a grid has the variance of that rounding added to its noise.
+
+    The model takes the rows, in which NaN marks a missing cell. Called without them it simulates
+    ``num_rows`` rows, by default as many as ``y`` has.
+
+    :param y: the training data, an array or a data frame. It only scales the priors.
+    :param noise: ``"columns"`` gives each column its own noise and its own units. ``"shared"``
+        suits columns that measure the same thing, such as pixels.
+    :param intercept: whether there is one.
+    :param options: passed to :class:`~numpyro_nonparam.IBP`. The concentration is by default
+        learned, from a ``Gamma(1, 1)`` prior.
+    """
+    if noise not in ("columns", "shared"):
+        raise ValueError(f'`noise` must be "columns" or "shared"; got {noise!r}.')
+    names, table = column_names(y), _as_table(y)
+    training_rows, columns = table.shape
+    centre, spread, rounding, is_constant = np.array(list(map(_measure, table.T))).T
+    if noise == "shared" and not is_constant.all():
+        spread, rounding = (np.sqrt(np.mean(a[is_constant == 0] ** 2)) for a in (spread, rounding))
+    # A constant column is all intercept, and must not keep the others' from shrinking.
+    origin, reach = centre * is_constant, np.hypot(spread, centre * (1 - is_constant))
+    options = {"concentration": dist.Gamma(1.0, 1.0)} | options
+
+    def model(y: Any = None, *, num_rows: int = training_rows) -> None:
+        seen = None
+        if isinstance(y, jax.core.Tracer):
+            y = y.reshape(len(y), columns)
+            num_rows, seen, y = len(y), ~jnp.isnan(y), jnp.nan_to_num(y)
+        elif y is not None:
+            y = _as_table(select_columns(y, names, "y"), columns)
+            num_rows = len(y)
+            if np.isnan(y).any():
+                seen, y = ~np.isnan(y), np.nan_to_num(y)
+
+        ibp = IBP("features", **options)
+        scale = numpyro.sample("loading_scale", dist.LogNormal(0.0, 1.0))
+        with ibp.plate:
+            prior = dist.Normal(np.zeros(columns), scale * spread)
+            loadings = numpyro.sample("loadings", prior.to_event(1))
+        offset = 0.0
+        if intercept:
+            scale = numpyro.sample("intercept_scale", dist.LogNormal(-2.0, 3.0))
+            offset = numpyro.sample("intercept", dist.Normal(origin, scale * reach).to_event(1))
+        sd = numpyro.sample("noise", dist.LogNormal(np.log(spread) - 1, 2.0).to_event())
+        with numpyro.plate("rows", num_rows):
+            z = numpyro.sample("z", ibp)
+            mean = offset + jnp.matmul(z, loadings, precision="highest")
+            cells = dist.Normal(mean, jnp.hypot(sd, rounding))
+            numpyro.sample("y", (cells if seen is None else cells.mask(seen)).to_event(1), obs=y)
+
+    return model
+
+
+def _as_table(y: Any, columns: int | None = None) -> np.ndarray:
+    table = as_numbers(y, "y")
+    found = table.shape[1] if table.ndim == 2 else 1
+    if table.ndim not in (1, 2) or columns not in (None, found):
+        wanted = f"{columns} columns" if columns else "columns"
+        raise ValueError(f"`y` has shape {table.shape}, but must be a table of rows by {wanted}.")
+    return table.reshape(len(table), found)
+
+
+def _measure(column: np.ndarray) -> tuple[float, float, float, bool]:
+    """A column's centre, its spread, the spread of its rounding error, and if it is constant."""
+    column = column[~np.isnan(column)]
+    if not len(column) or np.ptp(column) == 0:
+        value = column[0] if len(column) else 0.0
+        return value, abs(value) or 1.0, 1e-3 * (abs(value) or 1.0), True
+    units, variance = Units.measure(column[:, None], lambda variance: variance)
+    return units.centre[0], units.scale[0], units.scale[0] * np.sqrt(variance[0]), False

@@ -1,0 +1,171 @@
+"""The ready-made feature model, on the reference problems and on data as users hold it."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from numpyro.infer import Predictive
+
+from benchmarks.feature_problems import five_features, four_shapes, matched, planted
+from numpyro_nonparam import models
+from numpyro_nonparam.truncation import TruncationWarning
+from tests.feature_helpers import assert_recovers, features_of
+from tests.helpers import fit, fit_svi
+
+Y, Z, LOADINGS = five_features()
+
+
+@pytest.fixture(scope="module")
+def post():
+    return fit(models.latent_features(Y), Y)
+
+
+def test_five_features(post):
+    assert_recovers(post["features"], Z, LOADINGS)
+    assert post.converged and np.all(np.diff(post.losses) <= 0)
+    assert np.all(np.diff(post["features"].probs.sum(axis=0)) <= 1e-6)
+    np.testing.assert_allclose(post["features"].chances, np.sort(Z.mean(axis=0))[::-1], atol=0.06)
+
+
+def test_stock_svi_keeps_the_fit_and_agrees_on_its_bound(post):
+    trained, result = fit_svi(models.latent_features(Y), Y, rate=0.01, steps=1000)
+    assert_recovers(trained["features"], Z, LOADINGS)
+    first = np.asarray(result.losses[:200], float)
+    assert first.mean() == pytest.approx(post.losses[-1], abs=4 * first.std() / 200**0.5 + 0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1, 20))
+def test_five_features_on_other_seeds(seed):
+    y, z, loadings = five_features(seed)
+    assert_recovers(features_of(y, seed), z, loadings)
+
+
+def test_four_overlapping_shapes():
+    y, z, loadings = four_shapes()
+    assert_recovers(features_of(y), z, loadings, wrong=0.02, error=0.1)
+
+
+def test_features_too_weak_to_show_in_any_one_row():
+    y, z, loadings = planted(0, 1000, 30, 6, noise=2.0, chances=(0.2, 0.5))
+    assert_recovers(features_of(y), z, loadings, wrong=0.15, error=0.3)
+
+
+@pytest.mark.parametrize("options", [{}, {"noise": "shared", "intercept": False}])
+def test_four_blocks_under_a_cap_of_eight(options):
+    rng = np.random.default_rng(0)
+    z, loadings = rng.random((200, 4)) < 0.5, np.kron(np.eye(4), np.ones(3))
+    summary = features_of(rng.normal(z @ loadings, 0.2), truncation=8, **options)
+    assert_recovers(summary, z, loadings, error=0.1)
+
+
+@pytest.mark.parametrize("shape", [(100, 10), (20, 60), (3000, 2), (200,), (2, 3), (1, 4)])
+def test_pure_noise_has_no_features(shape):
+    y = np.random.default_rng(0).normal(7.0, 2.0, shape)
+    summary = features_of(y)
+    assert summary.probs.shape == (len(y), 0) and summary.loadings.shape == (0, y[0].size)
+    np.testing.assert_array_equal(summary.imputed, y.reshape(len(y), -1))
+
+
+@pytest.mark.parametrize("units", [1e-9, 1e9, 10.0 ** np.arange(-5, 5)])
+def test_units_do_not_matter(units, post):
+    summary = features_of(Y * units)
+    np.testing.assert_allclose(summary.probs, post["features"].probs, atol=1e-6)
+    np.testing.assert_allclose(summary.loadings / units, post["features"].loadings, atol=1e-3)
+
+
+def test_a_far_origin_goes_to_the_intercept():
+    y, z, loadings = planted(0, 300, 12, 4, noise=0.1, chances=(0.1, 0.4))
+    y = y + np.append(1.7e9, np.full(11, 50.0))
+    assert_recovers(features_of(y), z, loadings, error=0.03)
+    with pytest.raises(ValueError, match="Centre the data"):
+        fit_svi(models.latent_features(y), y)
+
+
+def test_constant_and_empty_columns_change_nothing():
+    y = np.column_stack([Y, np.full(100, 0.1), np.zeros(100), np.full(100, np.nan)])
+    assert_recovers(features_of(y), Z, np.pad(LOADINGS, ((0, 0), (0, 3))))
+
+
+def test_data_without_noise():
+    assert_recovers(features_of(Z @ LOADINGS), Z, LOADINGS)
+
+
+def test_missing_cells_are_imputed_and_an_empty_row_gets_the_prior():
+    y, z, loadings = planted(0, 300, 20, 5, noise=0.1)
+    hidden = np.random.default_rng(1).random(y.shape) < 0.2
+    hidden[0] = True
+    summary = features_of(np.where(hidden, np.nan, y))
+    assert summary.num_features == 5 and matched(summary.probs[1:], z[1:])[1] == 0
+    np.testing.assert_allclose(summary.probs[0], summary.chances)
+    np.testing.assert_array_equal(summary.imputed[~hidden], y[~hidden])
+    assert np.std((summary.imputed - z @ loadings)[1:][hidden[1:]]) < 0.05
+
+
+def test_any_container_gives_the_same_fit():
+    whole = np.rint(10 * Y).astype(int)
+    frame = pd.DataFrame(whole, columns=list("abcdefghij")).astype("Int64")
+    expected = features_of(whole.astype(float)).loadings
+    for y in (whole.tolist(), scipy.sparse.csr_array(whole), frame):
+        np.testing.assert_array_equal(features_of(y).loadings, expected)
+    frame.iloc[3, 2] = pd.NA
+    post = fit(models.latent_features(frame), frame)
+    again = post.on(frame[frame.columns[::-1]])["features"]
+    np.testing.assert_array_equal(again.imputed, post["features"].imputed)
+    assert again.imputed[3, 2] == pytest.approx(whole[3, 2], abs=4)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 100])
+def test_new_rows_get_their_own_features(rows, post):
+    rng = np.random.default_rng(1)
+    z = rng.random((rows, 5)) < 0.5
+    probs = post.on(rng.normal(z @ LOADINGS, 0.1))["features"].probs
+    np.testing.assert_array_equal(probs[:, matched(post["features"].probs, Z)[0]] > 0.5, z)
+
+
+def test_predictive_reproduces_the_rows_from_binary_vectors(post):
+    predictive = Predictive(
+        post.model, guide=post.guide, params=post.params, num_samples=50, return_sites=["y", "z"]
+    )
+    draws = predictive(jax.random.key(0))
+    assert set(np.unique(draws["z"])) == {0, 1}
+    assert np.std(np.mean(draws["y"], axis=0) - Y) < 0.11
+
+
+def test_capacity_grows_or_svi_names_a_size():
+    y, z, loadings = planted(0, 1000, 60, 24)
+    post = fit(models.latent_features(y), y)
+    assert_recovers(post["features"], z, loadings, wrong=1e-3, error=0.06)
+    assert post.on(y[:3])["features"].probs.shape == (3, 24)
+    with pytest.raises(ValueError, match="Pass truncation=40"):
+        fit_svi(models.latent_features(y), y)
+
+
+def test_a_cap_warns_only_if_it_binds():
+    assert_recovers(features_of(Y, truncation=5), Z, LOADINGS)
+    with pytest.warns(TruncationWarning, match="binds"):
+        assert features_of(Y, truncation=3).num_features <= 3
+
+
+@pytest.mark.slow
+def test_a_hundred_thousand_rows_with_a_rare_feature():
+    y, z, loadings = planted()
+    rare = np.arange(len(y)) < 15
+    y[rare] += (extra := np.random.default_rng(1).normal(size=50))
+    assert_recovers(features_of(y), np.c_[z, rare], np.vstack([loadings, extra]), 1e-4, 0.05)
+
+
+def test_bad_input_is_named(post):
+    y = Y.copy()
+    y[4, 2] = np.inf
+    with pytest.raises(ValueError, match="`y` holds inf at row 4, column 2"):
+        models.latent_features(y)
+    with pytest.raises(ValueError, match=r"shape \(100, 9\).*10 columns"):
+        post.on(Y[:, 1:])
+    with pytest.raises(ValueError, match="no rows"):
+        post.on(Y[:0])
+    with pytest.raises(ValueError, match="`noise` must be"):
+        models.latent_features(Y, noise="rows")
+    with pytest.raises(ValueError, match="Every cell of 'y' is missing"):
+        features_of(np.full((5, 2), np.nan))
