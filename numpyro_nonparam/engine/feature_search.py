@@ -103,6 +103,19 @@ class FeatureSearch:
                 state = self._record(trial)
         return state
 
+    def wants_more(self, state: Any) -> bool:
+        """
+        With no room to try a birth: whether the residuals split far better than they do once each
+        column is shuffled on its own.
+        """
+
+        def gain(table: np.ndarray) -> float:
+            cuts, gains = proposals.splits(self.rng, table, self.problem.is_discrete)
+            return gains[cuts.sum(axis=1) >= 5].max(initial=0)  # a few stray rows are no evidence
+
+        residuals = self.problem.residuals(state)
+        return gain(residuals) > 2 * gain(self.rng.permuted(residuals, axis=0)) + _BIRTH_MARGIN
+
     def finish(self, bound: float) -> Progress:
         """
         The record, moved by a constant so that it ends at ``bound``. The search integrates the

@@ -102,8 +102,7 @@ class RelaxedFeatureBlock(Block):
         if len(state.probs) == features.size:
             if settings.may_grow and cap is None and features.size < MOST_FEATURES:
                 return self._grown(settings, state)
-            # With no slot to try a birth in, the residuals are the only witness.
-            if np.any(proposals.splits(rng, problem.residuals(state), joint.is_discrete)[1] > 0):
+            if search.wants_more(state):
                 report_full(features.name, cap, features.size, None)
         state = self._with_sticks(problem, state)
         starts, params = joint.layout.unpack(state.point)
