@@ -18,8 +18,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 from sklearn.model_selection import KFold
 
-from numpyro_nonparam import DPMixture, StickVI, families
-from numpyro_nonparam.processes.gate import Gate
+from numpyro_nonparam import DPMixture, Gate, StickVI, families
 
 
 def mixture(x, y, new_x, new_y):

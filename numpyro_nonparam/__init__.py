@@ -5,7 +5,7 @@ from numpyro_nonparam import distributions, families, models, plugin, truncation
 from numpyro_nonparam.distributions import GEM, RelaxedBernoulli, StickBreaking
 from numpyro_nonparam.infer import AutoIBPGuide, AutoStickGuide, StickVI
 from numpyro_nonparam.posterior import Posterior
-from numpyro_nonparam.processes import IBP, DPMixture
+from numpyro_nonparam.processes import IBP, DPMixture, Gate
 
 __all__ = [
     "GEM",
@@ -13,6 +13,7 @@ __all__ = [
     "AutoIBPGuide",
     "AutoStickGuide",
     "DPMixture",
+    "Gate",
     "Posterior",
     "RelaxedBernoulli",
     "StickBreaking",

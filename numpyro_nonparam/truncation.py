@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from numpyro_nonparam.distributions.util import check_size
+from numpyro_nonparam.ops.arrays import digamma
 from numpyro_nonparam.ops.partitions import mean_num_clusters, seat_one_more
 
 __all__ = [
@@ -154,7 +155,18 @@ def expected_num_clusters(num_rows: int, concentration: float, discount: float =
     2.0833
     """
     num_rows = check_size("num_rows", num_rows)
-    return float(mean_num_clusters(num_rows, *_check_prior(concentration, discount)))
+    concentration, discount = _check_prior(concentration, discount)
+    if num_rows <= 10_000:
+        return float(mean_num_clusters(num_rows, concentration, discount))
+    # The closed form needs no array over rows. It divides by the discount, so a tiny one is 0.
+    if discount < 1e-6:
+        return 1 + concentration * float(
+            digamma(concentration + num_rows) - digamma(concentration + 1)
+        )
+    growth = _log_rising(concentration + num_rows, discount) - _log_rising(
+        concentration + 1, discount
+    )
+    return ((concentration + discount) * math.exp(growth) - concentration) / discount
 
 
 def concentration_for(num_clusters: float, num_rows: int, discount: float = 0.0) -> float:

@@ -1,5 +1,6 @@
 """Kinds of data that break mixture packages, under default settings."""
 
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -221,3 +222,18 @@ def test_a_column_vector_is_not_broadcast_against_the_plate():
     family = families.Gaussian.from_data(BLOBS[:, 0])
     with pytest.raises(ValueError, match=r"`y` has shape \(800, 1\)"):
         fit(observing(lambda: DPMixture("mix", family)), BLOBS[:, :1])
+
+
+@pytest.mark.parametrize("imputed", [1, 100])
+def test_values_off_the_grid_do_not_hide_the_rounding(imputed):
+    y = np.random.default_rng(0).normal(50, 1.5, (1000, 2)).round()
+    y[:imputed, 0] = y[:, 0].mean()
+    assert cluster(y).num_clusters == 1
+
+
+def test_forecasts_keep_large_offsets():
+    y, _ = groups([-5.0, 0.0, 5.0], 300, sd=0.5)
+    plain, moved = (cluster(y + offset).predictive() for offset in (0, 1.7e9))
+    assert_allclose(moved.quantile([0.05, 0.95]) - 1.7e9, plain.quantile([0.05, 0.95]), atol=0.05)
+    assert_allclose(plain.quantile([0.05, 0.95]), np.quantile(y, [0.05, 0.95]), atol=0.1)
+    assert_allclose(moved.sample(jax.random.key(0), 2000).std(), y.std(), rtol=0.05)

@@ -8,11 +8,11 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import handlers
-from numpyro.infer import Predictive
+from numpyro.infer import Predictive, Trace_ELBO
 from sklearn.metrics import adjusted_rand_score
 
-from numpyro_nonparam import DPMixture, families
-from numpyro_nonparam.processes.gate import Gate
+from benchmarks.problems import with_gaps
+from numpyro_nonparam import DPMixture, Gate, families
 from tests.helpers import fit, fit_svi, normal_component
 
 KEY = jax.random.key(0)
@@ -275,3 +275,30 @@ def test_misuse(use, message):
     family = families.LinearRegression.from_data(x, y)
     with pytest.raises(ValueError, match=message):
         fit(lambda: numpyro.sample("y", use(DPMixture("mix", family), x), obs=y))
+
+
+def test_noisy_random_effects_are_one_cluster_and_the_bound_is_a_bound():
+    y = np.random.default_rng(0).normal(0, np.hypot(0.5, 1.5), 300)
+
+    def model(y):
+        mix = DPMixture("mix", families.Gaussian(0.0, 0.01, 4.0, 0.4), truncation=6)
+        with numpyro.plate("studies", len(y)):
+            numpyro.sample("y", dist.Normal(numpyro.sample("effect", mix), 1.5), obs=y)
+
+    post = fit(model, y)
+    sampled = jax.jit(lambda: Trace_ELBO(200).loss(KEY, post.params, post.model, post.guide, y))()
+    assert post["mix"].num_clusters == 1
+    assert_allclose(post.losses[-1], sampled, atol=10)
+
+
+@pytest.mark.parametrize("family", [families.Gaussian, families.StudentT])
+def test_groups_whose_rows_have_gaps(family):
+    rng, index = np.random.default_rng(0), np.repeat(np.arange(60), 5)
+    whole = rng.normal(3.0 * (index % 3)[:, None], size=(300, 2))
+    y = with_gaps(whole)
+    family = family.from_data(y)
+    post = fit(lambda: numpyro.sample("y", DPMixture("mix", family).grouped(index), obs=y))
+    assert "gradient" not in post.guide.explain() and np.diff(post.losses).max() < 1e-8
+    assert adjusted_rand_score(np.arange(60) % 3, post["mix"].labels) == 1
+    assert (post["mix"].imputed - whole)[np.isnan(y)].std() < 1.3
+    assert np.isfinite(post["mix"].log_density).all()

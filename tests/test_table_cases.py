@@ -1,5 +1,7 @@
 """Tables as people have them: gaps, counts, categories, outliers."""
 
+from decimal import Decimal
+
 import jax
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.problems import BLOB_CENTRES, discrete_rows, four_blobs, large_mixture, with_gaps
 from numpyro_nonparam import DPMixture, families, models
+from numpyro_nonparam.families.choice import kind_of
 from tests.helpers import cluster, fit, fit_svi, observing
 
 BLOBS, LABELS = four_blobs()
@@ -215,3 +218,19 @@ def test_joining_puts_skewed_clusters_back_together():
     assert cluster(BLOBS).join_overlapping().num_clusters == 4
     with pytest.raises(ValueError, match="real-valued"):
         cluster([1, 2, 30], family=families.Poisson).join_overlapping()
+
+
+@pytest.mark.parametrize(
+    ("column", "kind"),
+    [
+        ([2, *range(18, 70)], "real"),
+        ([1, 2, 3, 3, 3, 4, 4, 5], "real"),
+        ([0, 0, 1, 3, 9, np.nan], "count"),
+        ([0.0, 1.0, np.nan], "binary"),
+        ([True, False, None], "binary"),
+        ([Decimal("1.5"), Decimal("2.25")], "real"),
+        (["a", None, "b"], "category"),
+    ],
+)
+def test_the_kind_of_a_column(column, kind):
+    assert kind_of("column", pd.Series(column)) == kind

@@ -114,3 +114,14 @@ def test_prune_keeps_weights_and_atoms_together():
 def test_bad_arguments_are_named(call, name):
     with pytest.raises(ValueError, match=f"`{name}`"):
         call()
+
+
+@pytest.mark.parametrize("discount", [0.0, 1e-4, 0.5])
+@pytest.mark.parametrize("concentration", [0.01, 3.0, 1e5])
+def test_the_mean_count_for_many_rows_follows_the_seating_rule(concentration, discount):
+    before, after = (
+        truncation.expected_num_clusters(n, concentration, discount) for n in (10_000, 10_001)
+    )
+    opened = (concentration + discount * before) / (concentration + 10_000)
+    assert after == pytest.approx(before + opened, rel=1e-6)
+    assert before < truncation.expected_num_clusters(10**9, concentration, discount) < 10**9

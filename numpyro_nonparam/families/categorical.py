@@ -144,6 +144,10 @@ class _Levels(Distribution):
         self.log_probs, self.codes = log_probs, codes
         super().__init__(log_probs.shape[:-1])
 
+    @property
+    def mean(self) -> Array:
+        raise ValueError("A category has no mean. Use `sample`, or the atoms' `probs`.")
+
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         chosen = jax.random.categorical(key, self.log_probs, shape=self.shape(sample_shape))
         return jnp.asarray(self.codes)[jnp.arange(len(self.codes)), chosen]

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Choosing a family for each column of a data frame."""
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -18,18 +19,21 @@ def kind_of(name: Any, column: Any) -> str:
         raise ValueError(f"Column {name!r} of `y` has no values.")
     if values.dtype == object:
         values = values.infer_objects()
-    kind = values.dtype.kind
-    if kind == "b" or (kind in "iuf" and set(values.unique()[:3]) == {0, 1}):
-        return "binary"
-    if kind in "OSUT":
+        if values.dtype == object and all(isinstance(cell, numbers.Number) for cell in values):
+            values = values.astype(float)
+    if values.dtype.kind in "OSUT":
         return "category"
-    if kind not in "iuf":
+    if values.dtype.kind not in "biuf":
         raise ValueError(
             f"Column {name!r} of `y` has dtype {column.dtype}. Convert it to numbers, or drop it."
         )
-    # Ages, years and grams are whole numbers too, but a Poisson would tie their spread to their
-    # size. Counts are told from them by reaching down to zero.
-    is_count = kind != "f" and 0 <= values.min() <= 2 and np.median(values.to_numpy(float)) <= 50
+    x = values.to_numpy(float)
+    if values.dtype.kind == "b" or (x.min(), x.max(), (x == x.round()).all()) == (0, 1, True):
+        return "binary"
+    # Ages, grams and ratings are whole numbers too, but a Poisson would tie their spread to their
+    # size. Only small counts need one, and no mixture of Poissons has a variance under its mean.
+    is_whole = x.min() >= 0 and (x == x.round()).all()
+    is_count = is_whole and np.quantile(x, 0.1) <= 3 and x.var() > 0.8 * x.mean()
     return "count" if is_count else "real"
 
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The distributions that real-valued families put in a model: of their atoms, and of the data."""
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -107,6 +108,12 @@ class RealComponent(Distribution):
     @constraints.dependent_property(is_discrete=False)
     def support(self) -> constraints.Constraint:
         return constraints.real_vector if self.event_shape else constraints.real
+
+    def centred(self) -> "RealComponent":
+        """The distribution of a row less the family's centre."""
+        family = copy.copy(self.family)
+        family.units = family.units._replace(centre=0 * family.units.centre)
+        return RealComponent(family, self.atoms, self.design)
 
     def _split(self) -> tuple[Array, Array]:
         """The mean in working units, and the whitener's coordinates."""

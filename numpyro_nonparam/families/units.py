@@ -27,7 +27,7 @@ class Units(NamedTuple):
         """
         Units that suit a table, and each column's rounding variance in those units.
 
-        A column with ties is taken to be rounded to its smallest gap, which adds the variance of
+        A column with ties is taken to be rounded to a grid, which adds the variance of
         a uniform error. Without that, every repeated value would become a cluster of no width.
 
         :param pool: averages the variances of columns that must share a unit.
@@ -46,11 +46,8 @@ class Units(NamedTuple):
         scale = np.sqrt(pool(variance)) * np.ones_like(variance)
         scale[scale == 0] = 1.0
 
-        gaps = np.diff(ordered, axis=0) / scale
-        distinct, tied = gaps > 1e-9, gaps <= 1e-9
-        step = np.min(gaps, axis=0, where=distinct, initial=np.inf)
-        step = np.where(distinct.any(axis=0) & tied.any(axis=0), step, 0.0)
-        flat = ~distinct.any(axis=0) | _is_redundant(sample / scale)
+        step = np.array([_resolution(column) for column in (ordered / scale).T])
+        flat = ~(np.fmax.reduce(ordered) > ordered[0]) | _is_redundant(sample / scale)
         return cls(centre, scale), np.maximum(step**2 / 12, _FLAT * flat)
 
     def standardize(self, y: Array) -> Array:
@@ -71,6 +68,20 @@ class Units(NamedTuple):
         """Each column's share of the log Jacobian."""
         diagonal = self.scale if self.scale.ndim == 1 else self.scale.diagonal()
         return namespace(diagonal).log(diagonal)
+
+
+def _resolution(ordered: np.ndarray) -> float:
+    """The step of the grid that a sorted column is rounded to, or 0 if it has no ties."""
+    ordered = ordered[~np.isnan(ordered)]
+    starts = np.flatnonzero(np.diff(ordered, prepend=-np.inf) > 1e-9)
+    values, repeats = ordered[starts], np.diff(starts, append=len(ordered))
+    if len(values) < 2 or repeats.max() == 1:
+        return 0.0
+    tied = values[repeats > 1]
+    if len(tied) > 1 and repeats[repeats > 1].sum() > len(ordered) / 2:
+        # The usual gap, so that a few values off the grid, such as imputed means, do not hide it.
+        return float(np.quantile(np.diff(tied), 0.5, method="lower"))
+    return float(np.diff(values).min())
 
 
 def _is_redundant(x: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from numpyro.distributions.transforms import biject_to
 from numpyro_nonparam.allocations.mixture import Sticks
 from numpyro_nonparam.engine.passes import Rows
 from numpyro_nonparam.engine.search import MOST_COMPONENTS, fit_mixture
-from numpyro_nonparam.families.grouped import GroupSums
+from numpyro_nonparam.families.grouped import encode_groups
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
@@ -87,14 +87,6 @@ class ConjugateMixture(Block):
         for site, parents in allowed.items():
             if foreign := structure.parents[site] - parents:
                 return f"{site!r} depends on the latent {min(foreign)!r}"
-        if any(Use(structure.samples[site]).grouped for site in uses):
-            for use in uses_with_data(structure, self.name):
-                covariates = use.mixture.covariates
-                x = self._family.encode(
-                    use.values(), None if covariates is None else np.asarray(covariates)
-                )
-                if not self._family.is_linear(x):
-                    return "its groups' rows have latent variables of their own"
         return None
 
     @cached_property
@@ -119,9 +111,7 @@ class ConjugateMixture(Block):
                     for u, e in zip(uses, encoded, strict=True)
                 ]
             )
-            family, x = GroupSums.encode(
-                family, x, observed(self.structure, self.name).groups, kept
-            )
+            family, x = encode_groups(family, x, observed(self.structure, self.name).groups, kept)
         return Rows(family, x, joined([use.weights() for use in uses]))
 
     def _weights_prior(self, concentration: float | None = None) -> Sticks:

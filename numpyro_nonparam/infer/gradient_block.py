@@ -8,11 +8,11 @@ import numpy as np
 
 from numpyro_nonparam.engine.search import MOST_COMPONENTS
 from numpyro_nonparam.engine.slot_start import Guess, fit_slots, fit_unsplit, gaussian_guess
-from numpyro_nonparam.infer import factors
+from numpyro_nonparam.infer import factors, relaxed_sites
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.joint import Joint
-from numpyro_nonparam.infer.mixture_terms import LabelTerms, ProcessTerms
+from numpyro_nonparam.infer.mixture_terms import LabelTerms, ProcessTerms, SummedTerms
 from numpyro_nonparam.infer.sampled_rows import SampledRows
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run
@@ -34,11 +34,14 @@ class GradientBlock(Block):
         for name, site in structure.samples.items():
             if name in structure.shapes and getattr(site["fn"].support, "is_discrete", True):
                 self.mixtures.append(LabelTerms(structure, name))
+            elif SummedTerms.matches(structure, name):
+                self.mixtures.append(SummedTerms(structure, name))
         sites = [site for mixture in self.mixtures for site in mixture.sites]
         if shared := {site for site in sites if sites.count(site) > 1}:
             raise ValueError(f"{min(shared)!r} depends on two labels, which is not supported.")
         self.joint = Joint(structure, solved, self.mixtures)
         self.factors = dict.fromkeys(self.joint.latents, Factor(factors.normal, axis=1))
+        self.factors |= dict.fromkeys(self.joint.relaxed, Factor(relaxed_sites.factor, axis=1))
         for mixture in self.mixtures:
             self.factors[_counts_key(mixture)] = Factor(factors.sticks if mixture.sticks else None)
             self.factors |= {f"{mixture.name}/{key}": Factor(None) for key in ("listed", "units")}
@@ -48,6 +51,8 @@ class GradientBlock(Block):
     def fit(self, settings: Settings) -> BlockFit:
         if self.structure.call.is_batch:
             self._refuse_local_latents()
+        if settings.may_grow:
+            relaxed_sites.refuse_cold(self.structure, self.joint.relaxed)
         rng, joint = settings.rng, self.joint
         runs = [self.structure.data_run(mixture.sites) for mixture in self.mixtures]
         guesses = [self._guess(rng, *pair) for pair in zip(self.mixtures, runs, strict=True)]

@@ -15,6 +15,7 @@ from numpyro_nonparam.allocations.mixture import expected_log_weights, log_margi
 from numpyro_nonparam.engine.slots import FLOOR, Evaluation, Labels, Objective
 from numpyro_nonparam.infer.factors import stick_parameters
 from numpyro_nonparam.infer.mixture_terms import Rerun
+from numpyro_nonparam.infer.relaxed_sites import is_relaxed, warm_value
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import (
     Run,
@@ -51,6 +52,8 @@ class Joint:
                     structure.shapes[name],
                 )
         self.latents = [name for name in self.coordinates if name in structure.samples]
+        self.relaxed = [name for name in self.latents if is_relaxed(structure.samples[name])]
+        self.densities = [name for name in self.densities if name not in self.relaxed]
         self.is_random = np.zeros(self.size, bool)
         for name in self.latents:
             self.is_random[self.coordinates[name]] = True
@@ -114,6 +117,8 @@ class Joint:
             return vector[start : start + positions.size].reshape(positions.shape)
 
         free = jax.tree.map(read, self.coordinates[site["name"]])
+        if site["name"] in self.relaxed:
+            return warm_value(site, free)
         value = jax.tree.map(transform, free)
         if site["type"] == "param":
             return value, 0.0
@@ -163,13 +168,18 @@ class Joint:
         return np.append(2 / 3, np.full(others, 1 / 3 / others))
 
     def objective(self, indices: list[np.ndarray | None], weights: list[np.ndarray]) -> Objective:
-        """The bound on the given rows of each mixture. Its long sums are made in float64."""
+        """
+        The bound on the given rows of each mixture. Its long sums are made in float64.
 
-        def one_draw(vector: Array, given: Any, held: Array) -> tuple[Array, Any]:
+        All draws share one set of responsibilities. With a set each, a mixture over latent rows
+        could put a narrow component on each of the few fixed draws, and beat the true evidence.
+        """
+
+        def one_draw(vector: Array, given: Any) -> tuple[Array, Any]:
             run, rerun, rest = self.run(vector)
             rest += sum(site_log_prob(run.sites[name]).sum() for name in self.densities)
             total, rows, sticks = rest, [], []
-            for mixture, index, weight, (shares, active, counts) in zip(
+            for mixture, index, weight, (shares, counts) in zip(
                 self.mixtures, indices, weights, given, strict=True
             ):
                 log_likelihoods, log_weights = mixture.terms(run, rerun, index)
@@ -182,49 +192,58 @@ class Joint:
                     sticks.append((*prior, expected))
                 # The floor keeps a row that no component supports from hiding all differences.
                 logits = jnp.maximum(log_likelihoods + log_weights, FLOOR)
-                logits = jnp.where(active[:, None], logits, 2 * FLOOR)
-                free, evidence = normalize(jax.lax.stop_gradient(logits))
-                shares = jnp.where(held, shares, free * active[:, None])
-                fit = (shares * logits).sum(axis=0)
-                total += (weight * fit).sum()
-                rows.append((shares, jnp.where(held, fit, evidence)))
+                total += jnp.where(shares > 0, shares * logits, 0).sum(axis=0) @ weight
+                rows.append(jnp.broadcast_to(logits, shares.shape))
             return total, (rows, (rest, sticks))
 
         @jax.jit
         @jax.default_matmul_precision("highest")
-        def evaluate(point: Array, given: Any, held: Array) -> Any:
+        def evaluate(point: Array, given: Any) -> Any:
             loc, scale = point[0], jnp.exp(point[1])
 
             def add(sums: Any, draw: Any) -> Any:
                 noise, mass = draw
                 differentiate = jax.grad(one_draw, has_aux=True)
-                gradient, (rows, small) = differentiate(loc + scale * noise, given, held)
+                gradient, (rows, small) = differentiate(loc + scale * noise, given)
                 gradient = jnp.stack([gradient, gradient * scale * noise])
                 return jax.tree.map(lambda a, b: a + mass * b, sums, (gradient, rows)), small
 
-            rows = [(jnp.zeros_like(shares), jnp.zeros_like(shares[0])) for shares, *_ in given]
+            rows = [jnp.zeros_like(shares) for shares, _ in given]
             return jax.lax.scan(add, (jnp.zeros_like(point), rows), (self.noise, self.masses))
+
+        def run(point: np.ndarray, shares: list[np.ndarray], counts: list[np.ndarray]) -> Any:
+            found = evaluate(point, list(zip(shares, counts, strict=True)))
+            return jax.tree.map(lambda array: np.asarray(array, float), found)
 
         def objective(point: np.ndarray, labels: list[Labels], held: bool) -> Evaluation:
             counts = [ls.shares @ weight for ls, weight in zip(labels, weights, strict=True)]
-            given = [
-                (ls.shares, ls.active, count) for ls, count in zip(labels, counts, strict=True)
-            ]
-            found = jax.tree.map(lambda a: np.asarray(a, float), evaluate(point, given, held))
-            (gradient, rows), (rest, sticks) = found
+            (gradient, logits), (rest, sticks) = run(point, [ls.shares for ls in labels], counts)
+            labels = [_relabel(*pair, held) for pair in zip(labels, logits, strict=True)]
+            if labels and not held:
+                gradient = run(point, [ls.shares for ls in labels], counts)[0][0]
             entropy = (point[1] + math.log(2 * math.pi * math.e) / 2) @ self.is_random
             with np.errstate(all="ignore"):
                 value = (
                     self.masses @ rest
                     + entropy
-                    + sum(w @ e for w, (_, e) in zip(weights, rows, strict=True))
+                    + sum(w @ ls.evidence for w, ls in zip(weights, labels, strict=True))
                 )
                 summed = [c for c, m in zip(counts, self.mixtures, strict=True) if m.sticks]
                 for count, (taken, left, expected) in zip(summed, sticks, strict=True):
                     value += self.masses @ (log_marginal(taken, left, count) - expected @ count)
             if not (np.isfinite(value) and np.isfinite(gradient).all()):
                 value = -np.inf
-            labels = [Labels(s, old.active, e) for (s, e), old in zip(rows, labels, strict=True)]
             return Evaluation(float(value), gradient + np.outer([0, 1], self.is_random), labels)
 
         return objective
+
+
+@np.errstate(all="ignore")
+def _relabel(labels: Labels, logits: np.ndarray, held: bool) -> Labels:
+    """Each row's term of the bound, after updating its responsibilities unless they are held."""
+    active = labels.active
+    if held:
+        return labels._replace(evidence=(labels.shares[active] * logits[active]).sum(axis=0))
+    shares = np.zeros_like(logits)
+    shares[active], evidence = normalize(logits[active])
+    return Labels(shares, active, evidence)

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import MixtureSameFamily
 
-from numpyro_nonparam.distributions import LogitBeta, StickWeights
+from numpyro_nonparam.distributions import LogitBeta, StickMixture, StickWeights
 from numpyro_nonparam.infer.conjugate_mixture import is_plain
 from numpyro_nonparam.infer.observed import observed, refuse_subsampled_groups
 from numpyro_nonparam.infer.structure import Structure
@@ -97,11 +98,7 @@ class LabelTerms:
     def __init__(self, structure: Structure, label: str) -> None:
         self.structure, self.labels = structure, (label,)
         site = structure.samples[label]
-        priors = [
-            name
-            for name in structure.parents[label] & structure.samples.keys()
-            if isinstance(unwrap(structure.samples[name]["fn"]), StickWeights | LogitBeta)
-        ]
+        priors = _stick_sites(structure, label)
         frames = site["cond_indep_stack"]
         self.sites = [
             label,
@@ -161,6 +158,66 @@ class LabelTerms:
 
     def atoms(self, run: Run) -> dict[str, Array]:
         return _by_component({name: run.sites[name]["value"] for name in self.parents}, self.size)
+
+
+class SummedTerms:
+    """A mixture written by hand, from stick weights and a finite mixture distribution."""
+
+    labels: tuple[str, ...] = ()
+    family, process, is_gated, sticks = None, None, False, None
+
+    def __init__(self, structure: Structure, site: str) -> None:
+        self.structure, self.sites, priors = structure, [site], _stick_sites(structure, site)
+        self.name, self.parents = (
+            min(priors).removesuffix("_logits"),
+            structure.parents[site] - set(priors),
+        )
+        self.size = self.truncation = self._parts(structure.run)[1].batch_shape[-1]
+
+    @staticmethod
+    def matches(structure: Structure, site: str) -> bool:
+        is_finite = type(unwrap(structure.samples[site]["fn"])) in (StickMixture, MixtureSameFamily)
+        return is_finite and bool(_stick_sites(structure, site))
+
+    def _parts(self, run: Run) -> tuple[Any, Any]:
+        fn = unwrap(run.sites[self.sites[0]]["fn"])
+        return fn, fn.component if isinstance(fn, StickMixture) else fn.component_distribution
+
+    def rows(self, run: Run) -> tuple[Array, Array]:
+        site = run.sites[self.sites[0]]
+        values, weights = rows_of(
+            site | {"value": check_support(self._parts(run)[1], site["value"], site["name"])}
+        )
+        return values.reshape(len(values), -1), weights
+
+    def observed(self) -> Observed:
+        return Observed(np.asarray(self.rows(self.structure.data_run(self.sites))[0], float))
+
+    def terms(self, run: Run, rerun: Rerun, index: Array | None) -> tuple[Array, Array]:
+        fn, component = self._parts(run)
+        logits = fn.log_weights if isinstance(fn, StickMixture) else fn.mixing_distribution.logits
+        log_likelihoods = StickMixture(logits, component, validate_args=False).component_log_probs(
+            run.sites[self.sites[0]]["value"]
+        )
+        terms = jnp.broadcast_arrays(log_likelihoods, jax.nn.log_softmax(logits))
+        first, second = (
+            term.reshape(-1, self.size).T[:, slice(None) if index is None else index]
+            for term in terms
+        )
+        return first, second
+
+    def atoms(self, run: Run) -> dict[str, Array]:
+        return _by_component({name: run.sites[name]["value"] for name in self.parents}, self.size)
+
+
+def _stick_sites(structure: Structure, site: str) -> list[str]:
+    """The sites of stick-breaking weights that a site depends on."""
+    names = structure.parents[site] & structure.samples.keys() - {site}
+    return [
+        name
+        for name in names
+        if isinstance(unwrap(structure.samples[name]["fn"]), StickWeights | LogitBeta)
+    ]
 
 
 def _by_component(values: dict[str, Any], size: int) -> dict[str, Array]:

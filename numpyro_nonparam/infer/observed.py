@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpyro.distributions import constraints
+from numpyro.distributions import TransformedDistribution, constraints
 
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.uses import Use
@@ -42,9 +42,11 @@ def observed(structure: Structure, name: str) -> Observed:
         (a for a in arguments if hasattr(a, "columns") and len(a) == values.shape[0]), None
     )
     support = getattr(process.component.support, "base_constraint", process.component.support)
-    return Observed(
-        values, covariates, groups, frame, process.is_ready and support is constraints.real
+    is_transformed = any(
+        isinstance(w, TransformedDistribution) for use in uses for w in use.wrappers
     )
+    is_real = process.is_ready and support is constraints.real
+    return Observed(values, covariates, groups, frame, is_real, is_transformed)
 
 
 def refuse_subsampled_groups(structure: Structure, name: str) -> None:

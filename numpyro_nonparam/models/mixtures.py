@@ -29,6 +29,8 @@ def mixture(y: Any, family: Any = families.Gaussian, **options: Any) -> Callable
     """
     if isinstance(family, type):
         family = _from_data(y, family)
+    if not isinstance(family, families.Family):
+        raise TypeError(f"`family` must be one of `families`, or its class; got {family!r}.")
     training_rows = np.shape(y)[0]
 
     def model(y: Any = None, *, num_rows: int = training_rows) -> None:
@@ -49,4 +51,6 @@ def _from_data(y: Any, family: Any) -> families.Family:
         product = families.Product.from_data(y, real=family)
         logging.getLogger("numpyro_nonparam").info("models.mixture chose %s", product)
         return product
+    if hasattr(y, "isna") and y.ndim == 1 and family.is_real and kind_of(y.name, y) == "category":
+        family = families.Categorical
     return family.from_data(y)

@@ -23,9 +23,24 @@ class Forecast:
     """
 
     def __init__(
-        self, over_draws: OverDraws, order: np.ndarray, check: Callable[[Any], Any]
+        self,
+        over_draws: OverDraws,
+        order: np.ndarray,
+        check: Callable[[Any], Any],
+        centre: Array = 0.0,
     ) -> None:
-        self._over_draws, self._order, self._check = over_draws, order, check
+        self._over_draws, self._order, self._check, self._centre = over_draws, order, check, centre
+
+    def _transform(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        """A real-valued family's centre is taken off, so that JAX's floats need not hold it."""
+
+        def centred(mixture: StickMixture, *arrays: Array) -> Array:
+            component = mixture.component.centred()
+            return function(
+                StickMixture(mixture.log_weights, component, validate_args=False), *arrays
+            )
+
+        return self._over_draws(centred if np.any(self._centre) else function)
 
     @cached_property
     def mean(self) -> np.ndarray:
@@ -38,21 +53,22 @@ class Forecast:
                 mixture.log_weights + unseen, mixture.component, validate_args=False
             ).mean
 
-        return np.asarray(self._over_draws(mean)(), float).mean(axis=0)
+        return self._centre + np.asarray(self._transform(mean)(), float).mean(axis=0)
 
     def log_density(self, y: Any) -> np.ndarray:
         """The log density of ``y``, which broadcasts against the rows of the covariates."""
         y = self._check(y)
-        draws = np.asarray(self._over_draws(lambda mixture: mixture.log_prob(y))(), float)
+        y = y - self._centre if np.any(self._centre) else y
+        draws = np.asarray(self._transform(lambda mixture: mixture.log_prob(y))(), float)
         return logsumexp(draws, axis=0) - np.log(len(draws))
 
     @cached_property
     def _cdf(self) -> Callable[[np.ndarray], Array]:
-        return self._over_draws(lambda mixture, y: mixture.cdf(y))
+        return self._transform(lambda mixture, y: mixture.cdf(y))
 
     def cdf(self, y: Any) -> np.ndarray:
         """For scalar data."""
-        draws = np.asarray(self._cdf(np.asarray(y, float)), float)
+        draws = np.asarray(self._cdf(np.asarray(y, float) - self._centre), float)
         # Some of NumPyro's CDFs are NaN below their support, and at extreme parameters.
         return np.nansum(draws, axis=0) / np.maximum(np.isfinite(draws).sum(axis=0), 1)
 
@@ -79,8 +95,9 @@ class Forecast:
             key = jax.random.fold_in(key, jax.lax.axis_index("draws"))
             return mixture.sample(key, (-(-num_samples // draws),))
 
-        draws = np.asarray(self._over_draws(draw)(rng_key)).swapaxes(0, 1)
-        return draws.reshape(-1, *draws.shape[2:])[:num_samples]
+        draws = np.asarray(self._transform(draw)(rng_key)).swapaxes(0, 1)
+        draws = draws.reshape(-1, *draws.shape[2:])[:num_samples]
+        return draws + self._centre if np.any(self._centre) else draws
 
 
 def over(make: Callable[[Array], StickMixture], draws: Array) -> OverDraws:

@@ -53,6 +53,7 @@ class Observed(NamedTuple):
     """The data frame that they came from, if any."""
     is_real: bool = False
     """Whether they are real numbers, and their density is just the mixture's."""
+    is_transformed: bool = False
 
 
 class MixtureSummary:
@@ -156,7 +157,7 @@ class MixtureSummary:
         return self._impute(np.random.default_rng(np.asarray(jax.random.key_data(rng_key))))
 
     def _impute(self, rng: np.random.Generator | None) -> Any:
-        values, covariates, groups, frame, _ = self._observed
+        values, covariates, groups, frame, *_ = self._observed
         if scipy.sparse.issparse(values) or self.family is None:
             return values.copy()
         table, probs = values.reshape(len(values), -1).copy(), self._probs
@@ -184,7 +185,18 @@ class MixtureSummary:
         def check(y: Any) -> Any:
             return as_numbers(y, "y") if self.family is None else self.family.check(y, "y")
 
-        return Forecast(*self._scores.mixtures(x, gate_x), check)
+        if self._observed.is_transformed:
+            raise ValueError(
+                "The rows are a transform of the mixture, so use `Predictive` or `on`."
+            )
+        centre = getattr(getattr(self.family, "units", None), "centre", None)
+        if not isinstance(centre, np.ndarray):
+            return Forecast(*self._scores.mixtures(x, gate_x), check)
+        return Forecast(
+            *self._scores.mixtures(x, gate_x),
+            check,
+            centre.reshape(self._observed.values.shape[1:]),
+        )
 
     def join_overlapping(self) -> "MixtureSummary":
         """

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Nonparametric processes. Each issues ordinary sample sites and tells inference that it did."""
 
+from numpyro_nonparam.processes.gate import Gate
 from numpyro_nonparam.processes.ibp import IBP
 from numpyro_nonparam.processes.mixture import DPMixture
 
-__all__ = ["IBP", "DPMixture"]
+__all__ = ["IBP", "DPMixture", "Gate"]

@@ -10,7 +10,8 @@ from numpyro.distributions.transforms import OrderedTransform
 from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.problems import NORMAL_MEANS, four_blobs, three_normals
-from numpyro_nonparam import DPMixture, StickVI, families
+from numpyro_nonparam import GEM, DPMixture, StickVI, families
+from numpyro_nonparam.distributions import StickMixture
 from numpyro_nonparam.truncation import TruncationWarning
 from tests.helpers import (
     blob_component,
@@ -168,3 +169,20 @@ def test_running_out_of_steps_warns():
     with pytest.warns(UserWarning, match="did not converge"):
         post = StickVI(four_blobs_model, max_steps=1).run(jax.random.key(0), four_blobs()[0])
     assert not post.converged
+
+
+@pytest.mark.parametrize(
+    "mixture",
+    [
+        lambda weights, component: StickMixture(jnp.log(weights), component),
+        lambda weights, component: dist.MixtureSameFamily(dist.Categorical(weights), component),
+    ],
+    ids=["StickMixture", "MixtureSameFamily"],
+)
+def test_a_finite_mixture_of_gem_weights(mixture):
+    def make():
+        weights = numpyro.sample("weights", GEM(1.0, 10))
+        with numpyro.plate("components", 10):
+            return mixture(weights, normal_component())
+
+    assert_three_normals(fit(observing(make), three_normals()[0])["weights"])

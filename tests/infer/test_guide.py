@@ -17,10 +17,19 @@ from numpyro.infer import (
     log_likelihood,
 )
 from numpyro.infer.autoguide import AutoGuide, AutoMultivariateNormal
+from scipy import stats
 from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.problems import BLOB_CENTRES, four_blobs
-from numpyro_nonparam import GEM, AutoStickGuide, DPMixture, Posterior, families, models
+from numpyro_nonparam import (
+    GEM,
+    AutoStickGuide,
+    DPMixture,
+    Posterior,
+    RelaxedBernoulli,
+    families,
+    models,
+)
 from numpyro_nonparam.distributions import LogitReparam
 from tests.helpers import blob_component, fit, fit_svi
 
@@ -207,3 +216,25 @@ def test_a_fresh_guide_needs_concrete_data():
     svi = SVI(model, AutoStickGuide(model), numpyro.optim.Adam(0.01), Trace_ELBO())
     with pytest.raises(ValueError, match="cannot start under `jit`"):
         jax.jit(svi.init)(KEY, BLOBS)
+
+
+@pytest.mark.parametrize("in_logits", [False, True])
+@pytest.mark.parametrize("temperature", [1e-6, pytest.param(0.01, marks=pytest.mark.slow)])
+def test_the_elbo_of_a_cold_relaxed_site_is_a_close_bound(temperature, in_logits):
+    y = np.array([-0.1, 0.9, 1.2, 0.1])
+
+    def model(y):
+        with numpyro.plate("rows", len(y)):
+            on = numpyro.sample("on", RelaxedBernoulli(temperature, probs=0.3))
+            numpyro.sample("y", dist.Normal(on, 0.3), obs=y)
+
+    if in_logits:
+        model = handlers.reparam(model, config=LogitReparam.config)
+    guide = AutoStickGuide(model)
+    svi = SVI(model, guide, numpyro.optim.Adam(0.01), Trace_ELBO(5000))
+    state = svi.init(KEY, y)
+    evidence = np.log(stats.norm([0, 1], 0.3).pdf(y[:, None]) @ [0.7, 0.3]).sum()
+    assert 0 < jax.jit(svi.evaluate)(state, y) + evidence < 8
+    assert_allclose(guide.median(svi.get_params(state))["on"], y.round(), atol=0.01)
+    with pytest.raises(ValueError, match="temperature under"):
+        fit(model, y)
