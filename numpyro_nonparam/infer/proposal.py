@@ -1,13 +1,18 @@
 # SPDX-License-Identifier: Apache-2.0
 """The handler that turns a run of the model into a run of its guide."""
 
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 from numpyro.util import identity
 
+from numpyro_nonparam.distributions import LogitBeta
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.tracing import Site, placeholder
 from numpyro_nonparam.ops.arrays import Array
@@ -42,6 +47,7 @@ class Proposal(Messenger):
         self.observed: dict[str, Site] = {}
 
     def __enter__(self) -> dict[str, Array]:
+        self._key: Any = numpyro.prng_key()
         super().__enter__()
         return self.drawn
 
@@ -58,6 +64,7 @@ class Proposal(Messenger):
         elif kind == "sample":
             if name in self.factors and self.factors[name].build and msg["value"] is None:
                 msg["fn"], self.drawn[name] = self._distribution(msg), None
+                self._provide_noise(msg)
                 return
             msg["stop"] = True
             if msg["value"] is None:
@@ -70,6 +77,21 @@ class Proposal(Messenger):
             self.plates[msg["name"]] = msg
         elif msg["type"] == "sample" and msg["name"] in self.drawn:
             self.drawn[msg["name"]] = msg["value"]
+
+    def _provide_noise(self, site: Site) -> None:
+        """Randomness for a site, in the way that leaves JAX the least to compile."""
+        if self._key is None or site["kwargs"]["rng_key"] is not None:
+            return
+        if self.initial and not isinstance(self._key, jax.core.Tracer):
+            # The call that starts SVI is not jitted, so JAX would compile each of its operations.
+            seed = [*np.asarray(jax.random.key_data(self._key)), len(self.drawn)]
+            site["value"] = _numpy_draw(np.random.default_rng(seed), site["fn"])
+        else:
+            site["kwargs"]["rng_key"] = self._keys[len(self.drawn) - 1]
+
+    @cached_property
+    def _keys(self) -> Array:
+        return jax.random.split(self._key, len(self.factors))
 
     def _distribution(self, site: Site) -> Any:
         (build, process, axis), fitted = self.factors[site["name"]], self.fitted[site["name"]]
@@ -91,3 +113,20 @@ class Proposal(Messenger):
                 "use `post.model`."
             ) from error
         return fn
+
+
+def _numpy_draw(rng: np.random.Generator, fn: Any) -> np.ndarray | None:
+    """A draw from one of the commonest factors, or ``None`` to leave it to JAX."""
+    if type(fn) is dist.TransformedDistribution and len(fn.transforms) == 1:
+        base = _numpy_draw(rng, fn.base_dist)
+        return None if base is None else np.asarray(fn.transforms[0](base))
+    if isinstance(fn, dist.Independent):
+        return _numpy_draw(rng, fn.base_dist)
+    if type(fn) is dist.Normal:
+        draw = rng.normal(fn.loc, fn.scale, fn.shape())
+    elif type(fn) is LogitBeta:
+        shapes = np.array(np.broadcast_arrays(fn.concentration1, fn.concentration0))
+        draw = np.subtract(*(np.log(rng.gamma(shapes + 1)) - rng.exponential(1 / shapes)))
+    else:
+        return None
+    return np.asarray(draw, jnp.result_type(float))

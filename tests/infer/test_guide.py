@@ -30,7 +30,8 @@ from numpyro_nonparam import (
     families,
     models,
 )
-from numpyro_nonparam.distributions import LogitReparam
+from numpyro_nonparam.distributions import LogitBeta, LogitReparam
+from numpyro_nonparam.infer.proposal import _numpy_draw
 from tests.helpers import blob_component, fit, fit_svi
 
 BLOBS, LABELS = four_blobs()
@@ -238,3 +239,15 @@ def test_the_elbo_of_a_cold_relaxed_site_is_a_close_bound(temperature, in_logits
     assert_allclose(guide.median(svi.get_params(state))["on"], y.round(), atol=0.01)
     with pytest.raises(ValueError, match="temperature under"):
         fit(model, y)
+
+
+def test_the_draws_that_start_svi_follow_their_factors():
+    rng, size = np.random.default_rng(0), 20_000
+    sticks = LogitBeta(np.full(size, 3.0), 0.05)
+    assert (
+        stats.kstest(_numpy_draw(rng, sticks.to_event(1)), LogitBeta(3.0, 0.05).cdf).pvalue > 1e-3
+    )
+    positive = dist.TransformedDistribution(
+        dist.Normal(np.ones(size), 2), dist.transforms.ExpTransform()
+    )
+    assert stats.kstest(_numpy_draw(rng, positive), stats.lognorm(2, scale=np.e).cdf).pvalue > 1e-3
