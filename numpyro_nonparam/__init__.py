@@ -3,7 +3,7 @@
 
 from numpyro_nonparam import distributions, families, models, plugin, truncation
 from numpyro_nonparam.distributions import GEM, RelaxedBernoulli, StickBreaking
-from numpyro_nonparam.infer import AutoIBPGuide, AutoStickGuide, StickVI
+from numpyro_nonparam.infer import AutoIBPGuide, AutoStickGuide, CRPGibbs, StickVI
 from numpyro_nonparam.posterior import Posterior
 from numpyro_nonparam.processes import IBP, DPMixture, Gate
 
@@ -12,6 +12,7 @@ __all__ = [
     "IBP",
     "AutoIBPGuide",
     "AutoStickGuide",
+    "CRPGibbs",
     "DPMixture",
     "Gate",
     "Posterior",

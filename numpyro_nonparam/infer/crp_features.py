@@ -1,0 +1,169 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The sampler of a linear-Gaussian feature model."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions.transforms import biject_to
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
+
+from numpyro_nonparam.engine.gibbs.buffet import LinearBuffet
+from numpyro_nonparam.engine.gibbs.precision import in_float64
+from numpyro_nonparam.engine.progress import Stopping
+from numpyro_nonparam.infer.block import Settings
+from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values, evaluate
+from numpyro_nonparam.infer.crp_part import Draw, Options, Part, PartState
+from numpyro_nonparam.infer.crp_summary import thinned
+from numpyro_nonparam.infer.factors import Fitted
+from numpyro_nonparam.infer.feature_form import NotLinear
+from numpyro_nonparam.infer.feature_linear import LinearFeatureBlock
+from numpyro_nonparam.infer.feature_sites import FeatureSites, check_resolution, vector_sites
+from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.infer.tracing import unwrap
+from numpyro_nonparam.ops.arrays import Array, take
+from numpyro_nonparam.ops.memory import refuse_large
+from numpyro_nonparam.truncation import TruncationWarning
+
+
+class FeaturePart(Part):
+    """A sweep is the loadings, then each row in turn. The labels are the binary features."""
+
+    counted = "num_features"
+
+    def __init__(self, structure: Structure, name: str, options: Options) -> None:
+        super().__init__(structure, name, options)
+        if not vector_sites(structure, name):
+            self.refuse("no latent site has it as its distribution")
+        if options.start is not None or options.parallel or not options.may_grow:
+            self.refuse("an IBP takes neither `start` nor `parallel`, and cannot be in `Gibbs`")
+        try:
+            self.block = LinearFeatureBlock(FeatureSites(structure, name))
+        except NotLinear as obstacle:
+            self.refuse(f"an IBP must be linear-Gaussian, but {obstacle}")
+        self.form, self.z, self.model_size = (
+            self.block.form,
+            self.block.features.z,
+            self.process.size,
+        )
+        self.loadings, self.rows = self.form.normals["loadings"], self.block.features.num_rows
+        self.latents, self.unreported = [self.sticks, self.z, self.loadings], (self.z,)
+        self.sites = {*self.latents, self.form.y}
+        self._update_loadings = in_float64(LinearBuffet.update_loadings)
+
+    def prior_parameters(self, evaluation: Evaluation) -> tuple[Array, Array]:
+        return evaluation.run.processes[self.name].concentration, 0.0
+
+    def prepare(self, shared: Shared, concentration: float, discount: float) -> None:
+        # Single flips cannot find features under low noise, so the chain starts at a fitted mode.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", TruncationWarning)
+            fit = self.block.fit(Settings(np.random.default_rng(0), Stopping(1e-4, 500), True))
+        self.fitted = fit.starts[self.z].reshape(self.rows, -1) > 0
+        self.fitted = self.fitted[:, self.fitted.any(axis=0)]
+        shared_sites = self.block.sites - self.sites
+        self.suggested = {name: fit.starts[name][0] for name in shared_sites}
+        found, harmonic = self.fitted.shape[1], np.sum(1 / np.arange(1, self.rows + 1))
+        self._set_sizes(found, concentration * harmonic, 0, found)
+        refuse_large(f"A sweep of {self.name!r}", (self.rows, self.capacity), 16, "Use StickVI.")
+        check_resolution(self.form.y, self.block.values, self.block.values.std(axis=0))
+
+    def start(self) -> PartState:
+        z = np.pad(self.fitted, ((0, 0), (0, self.capacity - self.fitted.shape[1])))
+        loadings = np.zeros((self.capacity, self.form.num_columns))
+        return PartState(z, z.sum(axis=0, dtype=np.int32), loadings)
+
+    def _buffet(self, evaluation: Evaluation) -> LinearBuffet:
+        """Without values, the features and loadings are zero, so the mean is just the offset."""
+        form, sites = self.form, evaluation.run.sites
+        rows, loadings = unwrap(sites[form.y]["fn"]), unwrap(sites[self.loadings]["fn"])
+        return LinearBuffet(
+            jnp.asarray(self.block.values) - form.as_table("noise", rows.loc),
+            jnp.asarray(self.block.seen, float),
+            jnp.asarray(form.as_table("noise", rows.scale)[0], float),
+            jnp.asarray(form.as_table("loadings", loadings.loc)[0], float),
+            jnp.asarray(form.as_table("loadings", loadings.scale)[0], float),
+            jnp.asarray(self.prior_parameters(evaluation)[0], float),
+        )
+
+    def log_prior(self, shared: Shared, evaluation: Evaluation, state: PartState) -> Array:
+        return self._buffet(evaluation).log_prior(state.counts, state.parameters)
+
+    def log_likelihood(self, shared: Shared, state: PartState) -> Array:
+        buffet = self._buffet(self.model.evaluate(shared))
+        return buffet.log_likelihood(state.labels, state.parameters)
+
+    def step(self, key: Array, shared: Shared, state: PartState, is_first: Array) -> Draw:
+        buffet, keys = self._buffet(self.model.evaluate(shared)), jax.random.split(key, 4)
+        loadings = self._update_loadings(buffet, keys[0], state.labels)
+        z, loadings = buffet.update_rows(keys[1], state.labels, loadings)
+        counts = z.sum(axis=0, dtype=np.int32)
+        order, log_chances = buffet.leading(keys[2], counts, self.size)
+        log_sticks = jnp.minimum(jnp.diff(log_chances, prepend=0), -1e-30)
+        reported = jnp.vstack([loadings, buffet.fresh(keys[3], self.size)])[order]
+        columns = np.delete(self.structure.shapes[self.loadings].shape, self.form.axis or 0)
+        rows = jnp.pad(z, ((0, 0), (0, self.size)))[:, order].astype(float)
+        sites = {
+            self.sticks: log_sticks - jnp.log(-jnp.expm1(log_sticks)),
+            self.loadings: jnp.moveaxis(reported.reshape(-1, *columns), 0, self.form.axis or 0),
+            self.z: rows.reshape(*self.block.features.shape[:-1], -1),
+            f"{self.name}/counts": rows.sum(axis=0).astype(np.int32),
+        }
+        density = buffet.log_prior(counts, loadings) + buffet.log_patterns(counts)
+        density += buffet.log_likelihood(z, loadings)
+        return Draw(PartState(z, counts, loadings), sites, density, (counts > 0).all())
+
+    def extras(self) -> dict[str, Any]:
+        return {f"{self.name}/counts": jax.ShapeDtypeStruct((self.size,), np.int32)}
+
+    def summarize(self, reported: Structure, samples: Values, labels: Array) -> Any:
+        """The draws' features are matched, and their moments go to the closed form's summary."""
+        draws, axis = thinned(samples, 1), self.form.axis or 0
+        loadings = np.moveaxis(draws[self.loadings], axis, 1).astype(float)
+        counts, flat = draws[f"{self.name}/counts"], loadings.reshape(*loadings.shape[:2], -1)
+        places = _recurring(flat, counts)
+        every, size = np.arange(len(flat))[:, None], places.shape[1]
+        chances = np.mean(counts[every, places], axis=0) / (self.rows + 1)
+        places, chances = places[:, np.argsort(-chances)], -np.sort(-chances)
+
+        def moments(values: np.ndarray) -> np.ndarray:
+            return np.stack([values.mean(axis=0), values.std(axis=0) + 1e-30])
+
+        def unconstrained(draw: Values) -> Values:
+            sites = evaluate(reported.call, Shared({}, draw)).run.sites
+            return {n: biject_to(sites[n]["fn"].support).inv(draw[n]) for n in self.suggested}
+
+        free = jax.device_get(jax.jit(jax.vmap(unconstrained))(draws))
+        starts = {name: moments(np.asarray(values, float)) for name, values in free.items()}
+        starts[self.loadings] = self.block._as_site(moments(flat[every, places]), self.size)
+        fractions = np.minimum(chances / np.append(1, chances[:-1]), 1 - 1e-9)
+        logits = np.pad(np.log(fractions / (1 - fractions)), (0, self.size - size))
+        starts[self.sticks] = np.stack([logits, np.ones(self.size)])
+        starts[self.block.features.listed] = 1.0 * (np.arange(self.size) < size)
+        fitted = {name: Fitted(start, np.zeros_like(start)) for name, start in starts.items()}
+
+        def summary(structure: Structure) -> Any:
+            block = LinearFeatureBlock(FeatureSites(structure, self.name))
+            return block.summaries(fitted, {})[self.name]
+
+        return summary
+
+
+def _recurring(loadings: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """
+    For each feature that most draws have, its place in every draw. The features are those of the
+    last draw, and each draw's are matched to them one to one. A match counts if it is in use, and
+    nearer than half the feature's own length, so those that come and go with faint loadings drop
+    out.
+    """
+    reference, matches = loadings[-1][counts[-1] > 0], []
+    for own, used in zip(loadings, counts > 0, strict=True):
+        distances = np.where(used, cdist(reference, own), 1e6 * np.abs(loadings[-1]).max())
+        features, places = linear_sum_assignment(distances)
+        is_near = distances[features, places] < np.linalg.norm(reference, axis=1) / 2
+        matches.append((places, is_near))
+    places, is_near = map(np.array, zip(*matches, strict=True))
+    return take(places.T, is_near.mean(axis=0) > 0.5).T

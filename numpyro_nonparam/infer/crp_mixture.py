@@ -1,0 +1,166 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the samplers of a mixture share: checks on the model, the start and the sizes."""
+
+from functools import cached_property
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_nonparam.allocations.mixture import Sticks
+from numpyro_nonparam.engine.ascent import expectations
+from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
+from numpyro_nonparam.engine.progress import Stopping
+from numpyro_nonparam.engine.search import fit_mixture
+from numpyro_nonparam.engine.seeding import seed_labels
+from numpyro_nonparam.infer.conjugate_mixture import ConjugateMixture, is_plain
+from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values
+from numpyro_nonparam.infer.crp_part import Options, Part, PartState
+from numpyro_nonparam.infer.crp_summary import MixtureDraws
+from numpyro_nonparam.infer.observed import uses_with_data
+from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.memory import refuse_large
+from numpyro_nonparam.ops.partitions import mean_num_clusters
+
+# Past this many rows, moving them all at once gains more in speed than it loses in mixing.
+_SEQUENTIAL_ROWS = 2000
+_USUAL_SEEDS, _MOST_SEEDS = 8, 512
+
+
+class ClosedForm(ConjugateMixture):
+    """The encoded rows of a conjugate mixture that nothing else in the model touches."""
+
+    @cached_property
+    def rows(self) -> Rows:
+        rows = self._rows
+        return rows if rows.weights.all() else rows.take(np.flatnonzero(rows.weights))
+
+    @property
+    def family(self) -> Any:
+        return self._family
+
+    @property
+    def collapses(self) -> bool:
+        """Whether every row has fixed statistics, once any missing cells are filled in."""
+        rows = self.rows
+        return rows.is_linear or rows.family.is_linear(np.nan_to_num(rows.x))
+
+
+class MixturePart(Part):
+    """
+    :ivar own: the sample sites in the component plate.
+    :ivar kept: the places of the rows, or groups, that are not masked. Only they have labels.
+    """
+
+    def __init__(
+        self, structure: Structure, name: str, options: Options, closed: ClosedForm | None
+    ) -> None:
+        super().__init__(structure, name, options)
+        self.closed, self.uses = closed, structure.uses[name]
+        self.axes = {
+            site: len(message["fn"].batch_shape) + frame.dim
+            for site, message in structure.samples.items()
+            for frame in message["cond_indep_stack"]
+            if frame.name == f"{name}/components"
+        }
+        self.own, self.model_size = list(self.axes), self.process.num_components
+        self.latents = [self.sticks, *self.own]
+        self.sites = {*self.latents, *self.uses}
+        self._refuse_other_models()
+        weights = np.hstack([use.weights() for use in uses_with_data(structure, name)])
+        if not np.isin(weights, (0, 1)).all():
+            self.refuse("its rows are scaled, and a seat holds exactly one row")
+        if not weights.any():
+            self.refuse("every row is masked")
+        self.units, self.kept = len(weights), np.flatnonzero(weights)
+        self.rows = len(self.kept)
+        self.parallel = (
+            self.rows > _SEQUENTIAL_ROWS if options.parallel is None else options.parallel
+        )
+
+    def _refuse_other_models(self) -> None:
+        structure, process = self.structure, self.process
+        if not self.uses:
+            self.refuse("no site has it as its distribution")
+        if process.gate is not None or process.symmetric:
+            self.refuse("its weights are not those of a Dirichlet or Pitman-Yor process")
+        if not self.own:
+            self.refuse(
+                "new clusters need new parameters, so `component` must be a family, or a function "
+                "that samples them"
+            )
+        for site in self.latents:
+            if not is_plain(structure, site):
+                self.refuse(f"{site!r} is observed, masked, scaled or reparameterised")
+            if structure.samples[site]["fn"].support.is_discrete:
+                self.refuse(f"{site!r} is discrete")
+            allowed = set() if site == self.sticks else self.sites
+            if others := structure.readers(site) - allowed:
+                self.refuse(
+                    f"{min(others)!r} depends on {site!r}, whose length has no limit in the "
+                    "untruncated model"
+                )
+
+    def prior_parameters(self, evaluation: Evaluation) -> tuple[Array, Array]:
+        return evaluation.restaurant(self.name)
+
+    def prepare(self, shared: Shared, concentration: float, discount: float) -> None:
+        self.labels, found = self._quick_fit(concentration, discount)
+        if self.options.start is not None:
+            self.labels = self._chosen_start()
+        expected = float(mean_num_clusters(self.rows, concentration, discount))
+        # With a discount, the number of clusters varies in proportion to its mean.
+        spread = expected * discount / np.sqrt(concentration + 1)
+        self._set_sizes(found, expected, spread, self.labels.max() + 1)
+        if not self.parallel or self.closed is None:
+            shape = (self.rows, self.capacity)
+            refuse_large(
+                f"A sweep of {self.name!r}", shape, 16, "Use a family, with `parallel=True`."
+            )
+
+    def _quick_fit(self, concentration: float, discount: float) -> tuple[np.ndarray, int]:
+        """Labels to start from, and how many clusters there seem to be."""
+        rng = np.random.default_rng(0)
+        if self.closed is None:
+            table = np.vstack([use.table() for use in uses_with_data(self.structure, self.name)])
+            table = np.ma.masked_invalid(table[self.kept])
+            points = ((table - table.mean(axis=0)) / table.std(axis=0)).filled(0).T
+            most = min(_MOST_SEEDS, 1 + self.rows // 5)
+            labels = seed_labels(rng, points, min(most, _USUAL_SEEDS), most)
+            return labels, labels.max() + 1
+        rows = sample = self.closed.rows
+        if not rows.on_host:
+            sample = rows.take(rng.choice(len(rows), HOST_ROWS // 2, replace=False))
+        sticks = Sticks(np.array([concentration]), np.zeros(1), discount)
+        state = fit_mixture(rng, sample, sticks, Stopping(1e-4, 200)).state
+        self.hyper = state.hyper
+        if self.options.start is not None:
+            return np.zeros(0, int), state.size
+        natural = expectations(rows.family, state.hyper, state.statistics)[0]
+        labels = rows.labels(natural, np.log(state.counts + 1e-10))
+        return np.unique(labels, return_inverse=True)[1], state.size
+
+    def _chosen_start(self) -> np.ndarray:
+        start = self.options.start
+        if isinstance(start, str):
+            return np.arange(self.rows) * (start == "apart")
+        if start.shape != (self.units,):
+            raise ValueError(f"`start` has shape {start.shape}, but there are {self.units} rows.")
+        return np.unique(start[self.kept], return_inverse=True)[1]
+
+    def _start(self, parameters: Any) -> PartState:
+        counts = np.bincount(self.labels, minlength=self.capacity)
+        return PartState(self.labels.astype(np.int32), counts.astype(np.int32), parameters)
+
+    def log_prior(self, shared: Shared, evaluation: Evaluation, state: PartState) -> Array:
+        return evaluation.restaurant(self.name).log_prob(state.counts)
+
+    def _log_partition(self, evaluation: Evaluation, counts: Array) -> Array:
+        """The log probability of the partition."""
+        restaurant = evaluation.restaurant(self.name)
+        plain = restaurant._replace(discount=0.0).log_cohesion(jnp.append(counts, self.rows))
+        return restaurant.log_prob(counts) + plain[:-1].sum() - plain[-1]
+
+    def summarize(self, reported: Structure, samples: Values, labels: Array) -> Any:
+        return MixtureDraws(reported, self.name, self.kept, samples, labels, self.closed).summary

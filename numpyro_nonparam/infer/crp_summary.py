@@ -1,0 +1,200 @@
+# SPDX-License-Identifier: Apache-2.0
+"""From a sampler's draws of a mixture to results for rows that ignore the order of components."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_nonparam.distributions import StickMixture
+from numpyro_nonparam.engine.ascent import expectations
+from numpyro_nonparam.engine.gibbs.restaurant import pick
+from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.families.base import Incomplete
+from numpyro_nonparam.infer.crp_model import Shared, Values, evaluate
+from numpyro_nonparam.infer.mixture_terms import ProcessTerms
+from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.infer.tracing import Run
+from numpyro_nonparam.infer.uses import Use, fingerprint, refuse_changed_units
+from numpyro_nonparam.ops.arrays import Array, normalize, take
+from numpyro_nonparam.posterior.forecast import Forecast, OverDraws, over
+from numpyro_nonparam.posterior.partitions import PartitionDraws
+from numpyro_nonparam.posterior.sampled_mixture import SampledMixture
+
+# A summary reads evenly spaced draws: as many as make this many labels, within these limits.
+_LABELS, _FEWEST, _MOST = 2**20, 8, 1000
+_BATCH_CELLS = 2**22
+
+
+def thinned(samples: Any, rows: int) -> Any:
+    """From draws by chain, to as many as a summary of that many rows reads."""
+    flat = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), samples)
+    total = len(jax.tree.leaves(flat)[0])
+    count = min(total, np.clip(_LABELS // rows, _FEWEST, _MOST))
+    return take(flat, np.linspace(total - 1, 0, count).astype(int)[::-1])
+
+
+class MixtureDraws:
+    """
+    :param kept: the places of the rows that are not masked.
+    :param samples: the draws by chain, and ``labels`` likewise if the run kept them.
+    :param closed: the mixture's closed form, if it has one.
+    :ivar overlaps: for each draw, the rows that each component shares with each cluster.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        name: str,
+        kept: np.ndarray,
+        samples: Values,
+        labels: Array,
+        closed: Any,
+    ) -> None:
+        self.structure, self.name, self.closed = structure, name, closed
+        self.counts = samples[f"{name}/num_clusters"]
+        self.units = fingerprint(structure.run.processes[name])
+        latents = {site: samples[site] for site in structure.shapes if site in samples}
+        self.draws, labels = thinned((latents, labels), len(kept))
+        self.training = DrawnRows(self, structure)
+        components = self.training.drawn[0][:, kept]
+        if labels is not None and labels.shape[1] != len(kept):
+            raise ValueError("`from_mcmc` takes the arguments that the sampler ran with.")
+        self.labels, self.kept = labels, kept
+        self.point = PartitionDraws(components if labels is None else labels).best()
+        shape = self.training.terms.size, self.point.max() + 1
+        cells = components * shape[1] + self.point
+        self.overlaps = np.array(
+            [np.bincount(own, minlength=np.prod(shape)).reshape(shape) for own in cells]
+        )
+
+    def summary(self, structure: Structure) -> SampledMixture:
+        refuse_changed_units(self.name, self.units, structure.run.processes[self.name])
+        scores = self.training if structure is self.structure else DrawnRows(self, structure)
+        weights, terms = np.bincount(self.point).astype(float), scores.terms
+        return SampledMixture(weights, scores, terms.family, terms.observed, self.counts)
+
+    @cached_property
+    def posteriors(self) -> Any:
+        """The family's posterior for each cluster, at the mean of its hyperparameters."""
+        rows, hyper = self.closed.rows, self.closed.hyper
+        hyper = {key: self.draws[site].mean(axis=0, dtype=float) for key, site in hyper.items()}
+        family, clusters = rows.family, np.arange(self.point.max() + 1)
+        members = [rows.take(np.flatnonzero(self.point == cluster)) for cluster in clusters]
+
+        def statistics(own: Rows, natural: np.ndarray) -> np.ndarray:
+            return own.numpy_sweep(natural[None], np.zeros(1)).statistics[0]
+
+        natural = np.tile(family.natural(family.prior(hyper)), (len(clusters), 1))
+        for _ in range(1 if rows.is_linear else 30):
+            totals = np.array(list(map(statistics, members, natural)))
+            natural = expectations(family, hyper, totals)[0]
+        return family.update(family.prior(hyper), totals)
+
+
+class DrawnRows:
+    """The scores of some rows, averaged over the draws."""
+
+    def __init__(self, draws: MixtureDraws, structure: Structure) -> None:
+        self.source, self.structure, self.draws = draws, structure, draws.draws
+        self.terms, self.is_training = (
+            ProcessTerms(structure, draws.name),
+            structure is draws.structure,
+        )
+        for site, value in self.draws.items():
+            if site not in structure.shapes or structure.shapes[site].shape != value.shape[1:]:
+                raise ValueError(
+                    f"{site!r} was sampled for other rows, so the draws cannot score these."
+                )
+        uses = structure.data_run(self.terms.sites).sites
+        self.rows = sum(len(Use(uses[site]).weights()) for site in self.terms.sites)
+
+    def _run(self, draw: Values) -> Run:
+        return evaluate(self.structure.call, Shared({}, draw)).run
+
+    @cached_property
+    def _score(self) -> Any:
+        def score(draw: Values, uniform: Array) -> tuple[Array, Array, Array]:
+            log_likelihoods, log_weights = self.terms.terms(self._run(draw), self._run, None)
+            logits = jnp.where(log_likelihoods > -1e30, log_likelihoods + log_weights, -1e30)
+            return *normalize(logits), pick(logits, uniform)
+
+        return jax.jit(lambda *batch: jax.lax.map(lambda own: score(*own), batch))
+
+    def _batches(self) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        """The draws' places, with the rows' responsibilities, log densities and drawn labels."""
+        count, rng = len(self.draws[f"{self.source.name}/sticks"]), np.random.default_rng(0)
+        size = int(np.clip(_BATCH_CELLS // (self.rows * self.terms.size), 1, count))
+        for start in range(0, count, size):
+            # The last batch is padded to the same shape, which spares a compilation.
+            places = np.arange(start, start + size)
+            uniform = rng.random((size, self.rows), np.float32)
+            results = self._score(take(self.draws, places % count), uniform)
+            yield places[: count - start], [np.asarray(r)[: count - start] for r in results]
+
+    @cached_property
+    def drawn(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's component in each draw, and its log predictive density."""
+        densities, labels = zip(*(results[1:] for _, results in self._batches()), strict=True)
+        densities = np.concatenate(densities, dtype=float)
+        return np.concatenate(labels), normalize(densities)[1] - np.log(len(densities))
+
+    def partitions(self) -> np.ndarray:
+        labels = self.source.labels if self.is_training else None
+        if labels is None or labels.shape[1] < self.rows:
+            return self.drawn[0]
+        return labels
+
+    def log_density(self) -> np.ndarray:
+        return self.drawn[1]
+
+    @cached_property
+    def _probs(self) -> np.ndarray:
+        overlaps = self.source.overlaps
+        # A component without rows belongs to no cluster, and gets their overall shares.
+        overlaps = overlaps + 1e-9 * overlaps.mean(axis=1, keepdims=True) / overlaps[0].sum()
+        shares = (overlaps / overlaps.sum(axis=2, keepdims=True)).astype(np.float32)
+        total = np.zeros((self.rows, shares.shape[2]))
+        for places, (responsibilities, *_) in self._batches():
+            total += np.tensordot(responsibilities, shares[places], ((0, 1), (0, 1)))
+        return total / total.sum(axis=1, keepdims=True)
+
+    def probs(self) -> np.ndarray:
+        return self._probs
+
+    def labels(self) -> np.ndarray:
+        if self.is_training and len(self.source.kept) == self.rows:
+            return self.source.point.copy()
+        labels = self._probs.argmax(axis=1)
+        if self.is_training:
+            labels[self.source.kept] = self.source.point
+        return labels
+
+    def atoms(self) -> dict[str, np.ndarray]:
+        """Each cluster takes, from each draw, the component that holds most of its rows."""
+        values = jax.jit(jax.vmap(lambda draw: self.terms.atoms(self._run(draw))))(self.draws)
+        chosen = self.source.overlaps.argmax(axis=1)
+        draws = np.arange(len(chosen))[:, None]
+        return {k: np.asarray(v, float)[draws, chosen].mean(axis=0) for k, v in values.items()}
+
+    def log_density_at(self, values: np.ndarray) -> np.ndarray:
+        return Forecast(*self.mixtures(None, None), np.asarray).log_density(values)
+
+    def impute(self, rows: Incomplete, rng: np.random.Generator | None) -> np.ndarray:
+        if self.source.closed is None:
+            raise ValueError(
+                f"Missing cells of {self.source.name!r} are integrated out, but other sites touch "
+                "its components, so they have no closed form to fill them by. Use `predictive()`."
+            )
+        return self.source.closed.family.impute(self.source.posteriors, rows, rng)
+
+    def mixtures(self, x: Any, gate_x: Any) -> tuple[OverDraws, np.ndarray]:
+        def make(draw: Values) -> StickMixture:
+            mixture = self._run(draw).processes[self.source.name]
+            mixture = mixture if x is None else mixture.given(x, gate_x=gate_x)
+            return StickMixture(mixture.log_weights, mixture.component, validate_args=False)
+
+        return over(make, self.draws), np.arange(self.terms.size)
