@@ -10,7 +10,7 @@ from benchmarks.suites.mixtures import clustering_quality, ours
 
 ROWS, HELD_OUT, COMPONENTS = 1_000_000, 10_000, 10
 # The peer stops once within this much of our held-out log density, or after this many of our times.
-MARGIN, PATIENCE = 0.01, 25
+MARGIN, PATIENCE = 0.01, 30
 
 
 def load(name):
@@ -113,11 +113,20 @@ def stock(name, data):
     if name == "Categorical":
         train, test = ((x, y.astype(int)) for x, y in (train, test))
 
+    class AnySupport(dist.Distribution):
+        """MixtureSameFamily refuses a support with bounds, such as a binomial's."""
+
+        def __init__(self, base):
+            self.log_prob = base.log_prob
+            self._support = dist.constraints.independent(dist.constraints.real, base.event_dim)
+            super().__init__(base.batch_shape, base.event_shape)
+
     def model(x, y):
         fractions = numpyro.sample(
             "sticks", dist.Beta(1.0, 1.0).expand([COMPONENTS - 1]).to_event(1)
         )
         component = stock_component(name, x, y.shape[-1] if y.ndim > 1 else 1)
+        component = AnySupport(component) if component.support.is_discrete else component
         weights = jax.numpy.broadcast_to(break_sticks(fractions), component.batch_shape)
         with numpyro.plate("rows", len(y)):
             numpyro.sample("y", dist.MixtureSameFamily(dist.Categorical(weights), component), obs=y)
