@@ -124,11 +124,11 @@ class Rows:
         return np.concatenate(self.by_chunk(best, len(natural)))
 
     def by_chunk(self, function: Callable[["Rows"], T], components: int) -> list[T]:
-        """Apply a NumPy function to the rows, a cacheful at a time and on every core."""
+        """Apply a NumPy function to the rows, a bounded chunk at a time and on every core."""
         if self.on_host and components * self.x.size < 2**22:
             return [function(self)]
         width = self.x.size // len(self) + 4
-        size = int(np.clip(2**20 // (width * components), 256, 8192))
+        size = int(np.clip(2**22 // (width * components), 256, 16_384))
         return spread(
             lambda start: function(self.take(slice(start, start + size))), range(0, len(self), size)
         )
