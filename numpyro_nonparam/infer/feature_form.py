@@ -69,7 +69,11 @@ class LinearForm:
             return {name: {"loc": fn.loc, "scale": fn.scale} for name, fn in fns.items()}
 
         parents = eval_provenance(arguments, **structure.shapes)
-        terms = sorted(parents[self.y]["loc"] - {sites.z}, key=lambda name: -self._size(name))
+        # With one feature the loadings are no larger than the intercept, but have more axes.
+        terms = sorted(
+            parents[self.y]["loc"] - {sites.z},
+            key=lambda name: (-self._size(name), -getattr(structure.shapes[name], "ndim", 0), name),
+        )
         self.num_columns = columns = math.prod(self.shape[1:])
         if not (
             [self._size(name) for name in terms]

@@ -29,6 +29,7 @@ from numpyro_nonparam.infer.feature_sites import (
     is_unscaled,
 )
 from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.infer.tracing import masks
 from numpyro_nonparam.posterior.features import FeatureSummary
 from numpyro_nonparam.processes.messages import Capacities
 
@@ -57,6 +58,13 @@ class RelaxedFeatureBlock(Block):
                     "discrete site can be fitted in a feature model; sum the other out."
                 )
         self.joint = joint = FeatureJoint(features)
+        for name in joint.in_rows:
+            if name in structure.shapes and masks(structure.samples[name]["fn"]):
+                raise ValueError(
+                    f"The latent site {name!r} is masked, so some of its values have no density "
+                    "and the bound has no maximum. For missing cells, mask the data's distribution "
+                    "alone, as in `Normal(...).mask(seen).to_event(1)`, and leave out `obs_mask`."
+                )
         # What belongs to a feature or a row is fitted with the features, never by another guide.
         is_own = joint.owners >= 0
         is_own[joint.slots] = True

@@ -2,6 +2,7 @@
 """Which of a model's sites make up a feature model, and what both ways of fitting one share."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Site, masks, unwrap
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.inputs import as_numbers, refuse
+from numpyro_nonparam.processes.messages import Capacities
 
 
 def vector_sites(structure: Structure, name: str) -> list[str]:
@@ -72,8 +74,27 @@ class FeatureSites:
     def feature_axis(self, site: Site, shape: tuple[int, ...]) -> int | None:
         """The axis that runs over the features: that of their plate, or else one of their size."""
         axis, rows = self.axis(site, f"{self.name}/features"), self.axis(site, self.plate)
+        # Only a sample site says how many event dimensions follow its plates.
+        if axis is not None and site["type"] == "sample":
+            return axis
         fitting = [a for a in range(-len(shape), 0) if shape[a] == self.size and a != rows]
-        return axis if axis is not None else next(iter(fitting), None)
+        if fitting and site["name"] != self.sticks and site["name"] in self._wider:
+            wider = getattr(self._wider[site["name"]]["value"], "shape", ())
+            if len(wider) == len(shape):
+                fitting = [a for a in fitting if wider[a] != self.size]
+        return next(iter(fitting), None)
+
+    @cached_property
+    def _wider(self) -> dict[str, Site]:
+        """
+        The sites with room for one more feature, which tells the features from as many columns.
+        Empty if the model's shapes are fixed.
+        """
+        model, args, kwargs, _ = self.structure.call
+        try:
+            return Structure(Capacities(model, {self.name: self.size + 1}), args, kwargs).run.sites
+        except (TypeError, ValueError, AssertionError):
+            return {}
 
     def data(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """An observed site's values, with 0 in masked cells, and which cells are not masked."""

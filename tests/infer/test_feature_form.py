@@ -14,7 +14,7 @@ from scipy.special import logsumexp
 
 from benchmarks.feature_problems import five_features
 from benchmarks.problems import four_blobs
-from numpyro_nonparam import IBP, DPMixture, families
+from numpyro_nonparam import IBP, DPMixture, families, models
 from numpyro_nonparam.infer.plan import Plan
 from tests.feature_helpers import assert_recovers, feature_model, known_noise
 from tests.helpers import fit
@@ -150,3 +150,48 @@ def test_mistakes_are_named():
         fit(unchecked, y)
     with pytest.raises(ValueError, match="same columns"):
         fit(LINEAR["known"], Y).on(Y[:, 1:])
+
+
+def test_a_cap_of_one_keeps_the_closed_form():
+    (block,) = Plan(models.latent_features(Y, truncation=1), (Y,), {}).blocks
+    assert block.form.normals["loadings"] == "loadings"
+
+
+def test_as_many_columns_as_slots_are_not_taken_for_features():
+    def model(y, with_intercept):
+        ibp = IBP("features", truncation=10)
+        weights = numpyro.sample("weights", dist.Normal(jnp.zeros((10, ibp.size)), 3.0))
+        shift = numpyro.sample("shift", dist.Laplace(jnp.zeros(10))) if with_intercept else 0.0
+        with numpyro.plate("rows", len(y)):
+            mean = numpyro.sample("z", ibp) @ weights.T + shift
+            numpyro.sample("y", dist.Normal(mean, 0.1).to_event(1), obs=y)
+
+    assert_recovers(fit(model, Y, False)["features"], Z, LOADINGS)
+    (block,) = Plan(model, (Y, True), {}).blocks
+    np.testing.assert_array_equal(block.joint.slots, block.joint.layout.coordinates["weights"].T)
+
+
+def test_loadings_recorded_inside_the_plate_keep_their_axes():
+    def model(y):
+        ibp = IBP("features")
+        with ibp.plate:
+            raw = numpyro.sample("raw", dist.Normal().expand([10]).to_event(1))
+            loadings = numpyro.deterministic("loadings", 3 * raw)
+        with numpyro.plate("rows", len(y)):
+            mean = numpyro.sample("z", ibp) @ loadings
+            numpyro.sample("y", dist.Normal(mean, 0.1).to_event(1), obs=y)
+
+    assert_recovers(fit(model, Y)["features"], Z, LOADINGS)
+
+
+def test_obs_mask_is_refused():
+    def model(y):
+        ibp = IBP("features")
+        with ibp.plate:
+            loadings = numpyro.sample("loadings", dist.Normal().expand([10]).to_event(1))
+        with numpyro.plate("rows", len(y)):
+            cells = dist.Normal(numpyro.sample("z", ibp) @ loadings, 0.1).to_event(1)
+            numpyro.sample("y", cells, obs=y, obs_mask=np.arange(len(y)) > 5)
+
+    with pytest.raises(ValueError, match="'y_unobserved' is masked"):
+        fit(model, Y)
