@@ -128,7 +128,9 @@ class Rows:
         if self.on_host and components * self.x.size < 2**22:
             return [function(self)]
         width = self.x.size // len(self) + 4
-        size = int(np.clip(2**22 // (width * components), 256, 16_384))
+        # Local latent variables take many small calls, during which other threads wait for Python.
+        budget = 2**20 if self.is_linear else 2**22
+        size = int(np.clip(budget // (width * components), 256, budget // 128))
         return spread(
             lambda start: function(self.take(slice(start, start + size))), range(0, len(self), size)
         )

@@ -171,15 +171,17 @@ class Joint:
         """
         The bound on the given rows of each mixture. Its long sums are made in float64.
 
-        All draws share one set of responsibilities. With a set each, a mixture over latent rows
-        could put a narrow component on each of the few fixed draws, and beat the true evidence.
+        Labels of data are summed out within each draw, as ``Trace_ELBO`` does. Latent rows share
+        one set of responsibilities across the draws, or the mixture could put a narrow component on
+        each of the few fixed draws and beat the true evidence.
         """
+        is_latent = [self.structure.has_latent_data(mixture.sites) for mixture in self.mixtures]
 
         def one_draw(vector: Array, given: Any) -> tuple[Array, Any]:
             run, rerun, rest = self.run(vector)
             rest += sum(site_log_prob(run.sites[name]).sum() for name in self.densities)
             total, rows, sticks = rest, [], []
-            for mixture, index, weight, (shares, counts) in zip(
+            for mixture, index, weight, (shares, counts, active, is_free) in zip(
                 self.mixtures, indices, weights, given, strict=True
             ):
                 log_likelihoods, log_weights = mixture.terms(run, rerun, index)
@@ -192,8 +194,12 @@ class Joint:
                     sticks.append((*prior, expected))
                 # The floor keeps a row that no component supports from hiding all differences.
                 logits = jnp.maximum(log_likelihoods + log_weights, FLOOR)
-                total += jnp.where(shares > 0, shares * logits, 0).sum(axis=0) @ weight
-                rows.append(jnp.broadcast_to(logits, shares.shape))
+                logits = jnp.where(active[:, None], logits, 2 * FLOOR)
+                free, evidence = normalize(jax.lax.stop_gradient(logits))
+                shares = jnp.where(is_free, free * active[:, None], shares)
+                fit = (shares * logits).sum(axis=0)
+                total += fit @ weight
+                rows.append((logits, shares, jnp.where(is_free, evidence, fit)))
             return total, (rows, (rest, sticks))
 
         @jax.jit
@@ -208,19 +214,26 @@ class Joint:
                 gradient = jnp.stack([gradient, gradient * scale * noise])
                 return jax.tree.map(lambda a, b: a + mass * b, sums, (gradient, rows)), small
 
-            rows = [jnp.zeros_like(shares) for shares, _ in given]
+            rows = [(jnp.zeros_like(s), jnp.zeros_like(s), jnp.zeros_like(s[0])) for s, *_ in given]
             return jax.lax.scan(add, (jnp.zeros_like(point), rows), (self.noise, self.masses))
-
-        def run(point: np.ndarray, shares: list[np.ndarray], counts: list[np.ndarray]) -> Any:
-            found = evaluate(point, list(zip(shares, counts, strict=True)))
-            return jax.tree.map(lambda array: np.asarray(array, float), found)
 
         def objective(point: np.ndarray, labels: list[Labels], held: bool) -> Evaluation:
             counts = [ls.shares @ weight for ls, weight in zip(labels, weights, strict=True)]
-            (gradient, logits), (rest, sticks) = run(point, [ls.shares for ls in labels], counts)
-            labels = [_relabel(*pair, held) for pair in zip(labels, logits, strict=True)]
-            if labels and not held:
-                gradient = run(point, [ls.shares for ls in labels], counts)[0][0]
+
+            def run(labels: list[Labels]) -> Any:
+                triples = zip(labels, counts, is_latent, strict=True)
+                given = [(ls.shares, n, ls.active, not (held or own)) for ls, n, own in triples]
+                return jax.tree.map(lambda array: np.asarray(array, float), evaluate(point, given))
+
+            (gradient, rows), (rest, sticks) = run(labels)
+            labels = [
+                _relabel(old, logits) if own and not held else Labels(shares, old.active, evidence)
+                for old, (logits, shares, evidence), own in zip(
+                    labels, rows, is_latent, strict=True
+                )
+            ]
+            if any(is_latent) and not held:
+                gradient = run(labels)[0][0]
             entropy = (point[1] + math.log(2 * math.pi * math.e) / 2) @ self.is_random
             with np.errstate(all="ignore"):
                 value = (
@@ -239,11 +252,8 @@ class Joint:
 
 
 @np.errstate(all="ignore")
-def _relabel(labels: Labels, logits: np.ndarray, held: bool) -> Labels:
-    """Each row's term of the bound, after updating its responsibilities unless they are held."""
-    active = labels.active
-    if held:
-        return labels._replace(evidence=(labels.shares[active] * logits[active]).sum(axis=0))
+def _relabel(labels: Labels, logits: np.ndarray) -> Labels:
+    """The best responsibilities for logits that were averaged over the draws."""
     shares = np.zeros_like(logits)
-    shares[active], evidence = normalize(logits[active])
-    return Labels(shares, active, evidence)
+    shares[labels.active], evidence = normalize(logits[labels.active])
+    return Labels(shares, labels.active, evidence)

@@ -2,7 +2,7 @@
 """The posterior predictive distribution of a new row."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -105,9 +105,9 @@ def over(make: Callable[[Array], StickMixture], draws: Array) -> OverDraws:
 
     def transform(function: Callable[..., Array]) -> Callable[..., Array]:
         @jax.jit
-        def apply(*arrays: Array) -> Array:
+        def apply(draws: Array, *arrays: Array) -> Array:
             return jax.vmap(lambda draw: function(make(draw), *arrays), axis_name="draws")(draws)
 
-        return apply
+        return partial(apply, draws)  # as a constant, XLA would slowly fold the draws
 
     return transform
