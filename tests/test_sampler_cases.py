@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 from numpyro.infer import MCMC
@@ -100,5 +101,24 @@ def test_tight_clusters_far_apart_outgrow_the_default_size():
 @slow
 def test_large_data_from_one_cluster():
     y, truth = problems.large_mixture(rows=20_000, columns=6, clusters=8)
-    mix = posterior(models.mixture(y), y, draws=10, warmup=30, start="together")["mix"]
-    assert adjusted_rand_score(truth, mix.labels) > 0.98
+    post = posterior(models.mixture(y), y, draws=10, warmup=30, start="together")
+    assert adjusted_rand_score(truth, post["mix"].labels) > 0.98
+    # Training rows are scored from their statistics, and others by the model.
+    densities = post["mix"].log_density[:100], post.on(y[:100])["mix"].log_density
+    np.testing.assert_allclose(*densities, atol=1e-3)
+
+
+@slow
+def test_a_mixed_table_with_rounded_and_missing_cells():
+    rng, truth = np.random.default_rng(0), np.arange(150) % 3
+    size = np.where(rng.random(150) < 0.1, np.nan, rng.normal(6.0 * truth).round(1))
+    columns = {
+        "size": size,
+        "visits": rng.poisson(1 + 10 * truth),
+        "kind": np.array([*"xyz"])[truth],
+    }
+    frame = pd.DataFrame(columns)
+    mix = posterior(models.mixture(frame), frame, draws=100)["mix"]
+    assert adjusted_rand_score(truth, mix.labels) == 1
+    gaps = np.isnan(size)
+    np.testing.assert_allclose(mix.imputed["size"][gaps], 6.0 * truth[gaps], atol=1)

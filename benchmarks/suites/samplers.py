@@ -176,7 +176,7 @@ def three_normals(exact, data):
     options = (
         {"num_warmup": 500, "num_samples": 2000}
         if exact
-        else {"num_warmup": 150, "num_samples": 150}
+        else {"num_warmup": 100, "num_samples": 100}
     )
     kernel = CRPGibbs if exact else NUTS
     options |= {"num_chains": 4, "chain_method": "sequential"}
@@ -184,14 +184,14 @@ def three_normals(exact, data):
 
 
 def our_large_mixture(data):
-    from numpyro_nonparam import CRPGibbs, Posterior, models
+    from numpyro_nonparam import CRPGibbs, models
 
     y, truth = problems.large_mixture()
 
     def run():
         kernel = CRPGibbs(models.mixture(y), start="together")
-        mcmc = timed_chains(kernel, y, num_warmup=20, num_samples=4)[0]
-        return [Posterior.from_mcmc(mcmc, y)["mix"].labels]
+        mcmc = timed_chains(kernel, y, num_warmup=16, num_samples=1)[0]
+        return [np.asarray(mcmc.last_state.labels["mix"])]
 
     return run, partial(clustering_quality, [truth])
 

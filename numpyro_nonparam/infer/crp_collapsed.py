@@ -11,22 +11,23 @@ import numpy as np
 import scipy.sparse
 from jax import lax
 
-from numpyro_nonparam.engine.gibbs.collapsed import Collapsed, of_leading
+from numpyro_nonparam.engine.gibbs.collapsed import Collapsed, natural_at, of_leading
 from numpyro_nonparam.engine.gibbs.missing import MissingCells
 from numpyro_nonparam.engine.gibbs.precision import in_float64
 from numpyro_nonparam.engine.gibbs.restaurant import Restaurant, count, reassign
+from numpyro_nonparam.engine.gibbs.schedule import merge_greedily, sequential_sweep
 from numpyro_nonparam.families.base import Family
 from numpyro_nonparam.families.grouped import GroupSums
 from numpyro_nonparam.infer.crp_mixture import ClosedForm, MixturePart
 from numpyro_nonparam.infer.crp_model import Shared
-from numpyro_nonparam.infer.crp_part import Draw, Options, PartState, fills_slots
+from numpyro_nonparam.infer.crp_part import Draw, Options, PartState, Phase, fills_slots
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.memory import refuse_large
 
 
 class CollapsedPart(MixturePart):
-    """A sweep is split-merge moves, the hyperparameters, then the rows, in turn or all at once."""
+    """A sweep moves the partition, then the hyperparameters, then draws the leading atoms."""
 
     closed: ClosedForm
 
@@ -63,24 +64,33 @@ class CollapsedPart(MixturePart):
         # The barrier stops the compiler from computing with the data as constants.
         return family, lax.optimization_barrier(jnp.asarray(np.array(x))), features
 
-    def sweep(self, key: Array, restaurant: Restaurant, labels: Array, parameters: Any) -> Any:
+    def sweep(
+        self, key: Array, restaurant: Restaurant, labels: Array, parameters: Any, is_early: Array
+    ) -> Any:
         (hyper, fills), (family, x, features), missing = parameters, self.data(), self.missing
         moves = Collapsed(family, missing.fill(x, fills) if missing else x, features, self.capacity)
-        keys, reassigns = jax.random.split(key, 7), self.parallel or missing is not None
-        labels, statistics = moves.split_merge(keys[0], restaurant, hyper, labels)
-        hyper = moves.update_hyper(keys[1], hyper, statistics)
+        keys, reassigns = jax.random.split(key, 6), self.parallel or missing is not None
         if not self.parallel:
-            labels, statistics = moves.seat(keys[2], restaurant, hyper, labels, statistics)
+            labels = sequential_sweep(keys[0], moves, self.usual, restaurant, hyper, labels)
+            statistics = moves.statistics(labels)
+        else:
+            labels, statistics = moves.split_merge(keys[0], restaurant, hyper, labels)
+            if self.options.start is not None:
+                merge = partial(merge_greedily, moves, restaurant, hyper)
+                labels, statistics = lax.cond(
+                    is_early, merge, lambda *same: same, labels, statistics
+                )
+        hyper = moves.update_hyper(keys[1], hyper, statistics)
         counts = count(labels, self.capacity)
         evidence = moves.log_evidence(hyper, statistics) + self.closed.rows.log_base
         leading = restaurant.leading(keys[3], counts, self.capacity if reassigns else self.size)
         statistics, is_full = of_leading(statistics, leading), fills_slots(counts, self.rows)
         atoms = moves.draw_atoms(keys[4], hyper, statistics)
         if reassigns:
-            natural = moves.natural(hyper, statistics, atoms)
+            natural = natural_at(family, hyper, statistics, atoms)
             places = moves.choose(keys[5], leading, natural)
             if missing:
-                own, drawn = missing.draw(keys[6], family, x, natural, leading.log_weights)
+                own, drawn = missing.draw(keys[2], family, x, natural, leading.log_weights)
                 places = places.at[missing.rows].set(own)
                 may_move = jnp.isin(labels[missing.rows], leading.sources)
             labels, _, overflows = reassign(labels, leading, self.capacity, places)
@@ -90,10 +100,10 @@ class CollapsedPart(MixturePart):
         reported = leading.sticks(self.size), atoms[: self.size]
         return labels, (hyper, fills), reported, (counts, evidence), is_full
 
-    def step(self, key: Array, shared: Shared, state: PartState, is_first: Array) -> Draw:
+    def step(self, key: Array, shared: Shared, state: PartState, phase: Phase) -> Draw:
         evaluation = self.model.evaluate(shared)
         labels, parameters, reported, (counts, evidence), is_full = self._sweep(
-            key, evaluation.restaurant(self.name), state.labels, state.parameters
+            key, evaluation.restaurant(self.name), state.labels, state.parameters, phase.is_early
         )
         sites = {site: parameters[0][key] for key, site in self.closed.hyper.items()}
         sites[self.sticks], sites[self.closed.atoms] = reported

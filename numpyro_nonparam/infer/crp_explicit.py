@@ -13,7 +13,7 @@ from numpyro_nonparam.engine.gibbs.explicit import Explicit
 from numpyro_nonparam.engine.gibbs.restaurant import count, pick, reassign, uniforms
 from numpyro_nonparam.infer.crp_mixture import MixturePart
 from numpyro_nonparam.infer.crp_model import Evaluation, Layout, Shared, Values, evaluate
-from numpyro_nonparam.infer.crp_part import Draw, PartState, fills_slots
+from numpyro_nonparam.infer.crp_part import Draw, PartState, Phase, fills_slots
 from numpyro_nonparam.infer.tracing import Run, rows_of
 from numpyro_nonparam.infer.uses import Use
 from numpyro_nonparam.ops.arrays import Array
@@ -142,13 +142,13 @@ class ExplicitPart(MixturePart):
         logits = self._matrix(shared, last.reported) + last.log_weights[:, None]
         return last.slots.at[: self.size].set(last.reported), pick(logits, uniforms(key, self.rows))
 
-    def step(self, key: Array, shared: Shared, state: PartState, is_first: Array) -> Draw:
+    def step(self, key: Array, shared: Shared, state: PartState, phase: Phase) -> Draw:
         keys, capacity = jax.random.split(key, 5 + _SPLIT_MERGE_ROUNDS), self.capacity
         evaluation = self.model.evaluate(shared)
         restaurant, start = evaluation.restaurant(self.name), (state.parameters.slots, state.labels)
         if any(self.structure.parents[site] & shared.given.keys() for site in self.uses):
             followed = self._follow(keys[0], shared, state.parameters)
-            start = jax.tree.map(lambda *pair: jnp.where(is_first, *pair), start, followed)
+            start = jax.tree.map(lambda *pair: jnp.where(phase.is_first, *pair), start, followed)
         atoms, labels = start
         size = capacity if self.parallel else self.size
         fresh = self.fresh(keys[1], shared, capacity + size)
@@ -160,7 +160,7 @@ class ExplicitPart(MixturePart):
         def split_merge(pair: Any, key: Array) -> Any:
             return moves.split_merge(key, restaurant, *pair), None
 
-        atoms = lax.fori_loop(0, jnp.where(is_first, _FIRST_STEPS, 1), update, atoms)
+        atoms = lax.fori_loop(0, jnp.where(phase.is_first, _FIRST_STEPS, 1), update, atoms)
         atoms, labels = lax.scan(split_merge, (atoms, labels), keys[5:])[0]
         if not self.parallel:
             atoms = jnp.where(count(labels, capacity)[:, None] > 0, atoms, fresh[:capacity])

@@ -16,7 +16,7 @@ from numpyro_nonparam.engine.gibbs.precision import in_float64
 from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.infer.block import Settings
 from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values, evaluate
-from numpyro_nonparam.infer.crp_part import Draw, Options, Part, PartState
+from numpyro_nonparam.infer.crp_part import Draw, Options, Part, PartState, Phase
 from numpyro_nonparam.infer.crp_summary import thinned
 from numpyro_nonparam.infer.factors import Fitted
 from numpyro_nonparam.infer.feature_form import NotLinear
@@ -96,7 +96,7 @@ class FeaturePart(Part):
         buffet = self._buffet(self.model.evaluate(shared))
         return buffet.log_likelihood(state.labels, state.parameters)
 
-    def step(self, key: Array, shared: Shared, state: PartState, is_first: Array) -> Draw:
+    def step(self, key: Array, shared: Shared, state: PartState, phase: Phase) -> Draw:
         buffet, keys = self._buffet(self.model.evaluate(shared)), jax.random.split(key, 4)
         loadings = self._update_loadings(buffet, keys[0], state.labels)
         z, loadings = buffet.update_rows(keys[1], state.labels, loadings)

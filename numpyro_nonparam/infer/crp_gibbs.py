@@ -2,6 +2,8 @@
 """The MCMC kernel for models that hold nonparametric processes."""
 
 import copy
+import hashlib
+import pickle
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -84,7 +86,7 @@ class CRPGibbs(MCMCKernel):
 
     def _forget(self) -> None:
         self._sampler: Any = None
-        self._arguments: list[Any] = []
+        self._digest: list[Any] = []
         self._sample_fn: Any = None
 
     @property
@@ -99,20 +101,22 @@ class CRPGibbs(MCMCKernel):
     def get_diagnostics_str(self, state: CRPState) -> str:
         return ", ".join(f"{np.count_nonzero(c)} in {name}" for name, c in state.counts.items())
 
+    def _read(self, args: Any, kwargs: Any, given: list[str], is_block: bool) -> None:
+        """Chains that run one after another, and their summary, share what is read here."""
+        _refuse_traced(args, kwargs)
+        digest = [*map(_digest, [*args, *kwargs.values()]), *kwargs, *given]
+        if self._sampler is None or digest != self._digest:
+            options = self._options._replace(may_grow=not is_block)
+            with jax.core.eval_context():
+                self._sampler = Sampler(Structure(self._model, args, kwargs), options, given)
+            self._digest = digest
+
     def init(
         self, rng_key: Array, num_warmup: int, init_params: Any, model_args: Any, model_kwargs: Any
     ) -> CRPState:
         kwargs = dict(model_kwargs or {})
         is_block, given = GIBBS_SITES_KWARG in kwargs, kwargs.pop(GIBBS_SITES_KWARG, {})
-        # Chains that run one after another share what was read from the data.
-        arguments = [*model_args, *kwargs.values(), *kwargs, *given]
-        if self._sampler is None or [*map(id, arguments)] != [*map(id, self._arguments)]:
-            _refuse_traced(model_args, kwargs)
-            options = self._options._replace(may_grow=not is_block)
-            with jax.core.eval_context():
-                structure = Structure(self._model, model_args, kwargs)
-                self._sampler = Sampler(structure, options, list(given))
-            self._arguments = arguments
+        self._read(model_args, kwargs, list(given), is_block)
         sampler, values = self._sampler, init_params or {}
         if not is_block and (unknown := values.keys() - sampler.start.keys()):
             raise ValueError(
@@ -149,7 +153,7 @@ class CRPGibbs(MCMCKernel):
         return kernel
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sampler": None, "_arguments": [], "_sample_fn": None}
+        return vars(self) | {"_sampler": None, "_digest": [], "_sample_fn": None}
 
     def _enlarge(self, mcmc: MCMC) -> bool:
         """Make more room if the run lacked any. Returns whether it did."""
@@ -179,8 +183,7 @@ class CRPGibbs(MCMCKernel):
         """The summary of a run of this kernel. See :meth:`Posterior.from_mcmc`."""
         if mcmc.last_state is None:
             raise ValueError("Call `mcmc.run` before `Posterior.from_mcmc`.")
-        # This reads the data again if they are not the objects that the run was given.
-        self.init(jax.random.key(0), mcmc.num_warmup, None, args, kwargs)
+        self._read(args, kwargs, [], False)
         while self._enlarge(mcmc):
             mcmc.post_warmup_state, fields = None, tuple(mcmc.get_extra_fields())
             with warnings.catch_warnings():
@@ -209,6 +212,14 @@ class CRPGibbs(MCMCKernel):
             converged=all(np.all(own.r_hat < _R_HAT) for own in diagnostics.values()),
             diagnostics=diagnostics,
         )
+
+
+def _digest(argument: Any) -> Any:
+    """Equal only for arguments that hold the same values, even if one was changed in place."""
+    try:
+        return hashlib.sha1(pickle.dumps(argument), usedforsecurity=False).digest()
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return object()
 
 
 def _refuse_traced(args: Any, kwargs: Any) -> None:

@@ -46,6 +46,12 @@ class ClosedForm(ConjugateMixture):
         rows = self.rows
         return rows.is_linear or rows.family.is_linear(np.nan_to_num(rows.x))
 
+    def is_large_and_plain(self, units: int) -> bool:
+        """Whether there are many rows, all dense, complete, unmasked and in no group."""
+        rows = self.rows
+        is_plain = rows.family is self.family and isinstance(rows.x, np.ndarray) and rows.is_linear
+        return is_plain and len(rows) == units and not rows.on_host
+
 
 class MixturePart(Part):
     """

@@ -31,6 +31,12 @@ class PartState(NamedTuple):
     parameters: Any
 
 
+class Phase(NamedTuple):
+    is_first: Array
+    is_early: Array
+    """Whether this sweep is in the first three quarters of the warm-up."""
+
+
 class Draw(NamedTuple):
     state: PartState
     sites: Values
@@ -49,6 +55,7 @@ class Part(ABC):
     :ivar model_size: how many components the model has.
     :ivar size: how many its draws report.
     :ivar capacity: how many it has room for.
+    :ivar usual: how many most draws should fit in.
     """
 
     counted = "num_clusters"
@@ -78,8 +85,10 @@ class Part(ABC):
         if self.process.truncation is None and options.may_grow:
             size = size if needed < size else roomy_size(needed + 2 * math.isqrt(needed))
             size = max(size, options.sizes.get(self.name, 0))
-        room = options.capacity or 1.25 * needed + 5 * max(spread, math.sqrt(needed)) + 4
+        spread = max(spread, math.sqrt(needed))
+        room = options.capacity or 1.25 * needed + 5 * spread + 4
         self.size, self.capacity = size, 4 * math.ceil(max(room, size, least + 1) / 4)
+        self.usual = min(2 * math.ceil(needed / 2 + spread + 1), self.capacity)
 
     @abstractmethod
     def prior_parameters(self, evaluation: Evaluation) -> tuple[Array, Array]:
@@ -102,7 +111,7 @@ class Part(ABC):
         return 0.0
 
     @abstractmethod
-    def step(self, key: Array, shared: Shared, state: PartState, is_first: Array) -> Draw:
+    def step(self, key: Array, shared: Shared, state: PartState, phase: Phase) -> Draw:
         """One sweep."""
 
     def extras(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from numpyro_nonparam.infer.crp_explicit import ExplicitPart
 from numpyro_nonparam.infer.crp_features import FeaturePart
 from numpyro_nonparam.infer.crp_mixture import ClosedForm
 from numpyro_nonparam.infer.crp_model import Layout, OneComponent, Shared, Values, evaluate
-from numpyro_nonparam.infer.crp_part import Options, Part, PartState
+from numpyro_nonparam.infer.crp_part import Options, Part, PartState, Phase
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.processes import DPMixture
@@ -222,7 +222,7 @@ class Sampler:
             )
         shared = Shared(free, given)
         draws = [
-            part.step(key, shared, own, is_first)
+            part.step(key, shared, own, Phase(is_first, state.i < 0.75 * num_warmup))
             for part, key, own in zip(self.parts, keys, states, strict=True)
         ]
         drawn = {name: value for draw in draws for name, value in draw.sites.items()}

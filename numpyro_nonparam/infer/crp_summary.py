@@ -11,8 +11,10 @@ import numpy as np
 
 from numpyro_nonparam.distributions import StickMixture
 from numpyro_nonparam.engine.ascent import expectations
+from numpyro_nonparam.engine.gibbs.collapsed import natural_at
 from numpyro_nonparam.engine.gibbs.restaurant import pick
 from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.threads import spread
 from numpyro_nonparam.families.base import Incomplete
 from numpyro_nonparam.infer.crp_model import Shared, Values, evaluate
 from numpyro_nonparam.infer.mixture_terms import ProcessTerms
@@ -20,13 +22,14 @@ from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run
 from numpyro_nonparam.infer.uses import Use, fingerprint, refuse_changed_units
 from numpyro_nonparam.ops.arrays import Array, normalize, take
+from numpyro_nonparam.ops.sticks import log_stick_weights
 from numpyro_nonparam.posterior.forecast import Forecast, OverDraws, over
 from numpyro_nonparam.posterior.partitions import PartitionDraws
 from numpyro_nonparam.posterior.sampled_mixture import SampledMixture
 
 # A summary reads evenly spaced draws: as many as make this many labels, within these limits.
 _LABELS, _FEWEST, _MOST = 2**20, 8, 1000
-_BATCH_CELLS = 2**22
+_BATCH_CELLS, _CHUNK = 2**22, 512
 
 
 def thinned(samples: Any, rows: int) -> Any:
@@ -138,9 +141,36 @@ class DrawnRows:
     @cached_property
     def drawn(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's component in each draw, and its log predictive density."""
+        closed = self.source.closed
+        if self.is_training and closed and closed.is_large_and_plain(self.rows):
+            return self._drawn_from_statistics(closed)
         densities, labels = zip(*(results[1:] for _, results in self._batches()), strict=True)
         densities = np.concatenate(densities, dtype=float)
         return np.concatenate(labels), normalize(densities)[1] - np.log(len(densities))
+
+    def _drawn_from_statistics(self, closed: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The same, by one matrix product for each chunk, several times faster than the model."""
+        rows, size = closed.rows, self.terms.size
+        hyper = {key: value.astype(float) for key, value in closed.family.initial_hyper().items()}
+        zeros = np.zeros((size, len(closed.family.features(rows.x[:, :1]))))
+        family = jax.tree.map(np.array, closed.family)
+        with jax.enable_x64():
+            convert = jax.jit(jax.vmap(natural_at, (None, None, None, 0)))
+            natural = np.asarray(
+                convert(family, hyper, zeros, self.draws[closed.atoms].astype(float))
+            )
+        log_weights = np.asarray(log_stick_weights(self.draws[closed.sticks]))[..., None]
+        uniform = np.random.default_rng(0).random((len(natural), len(rows)), np.float32)
+
+        def score(start: int) -> tuple[np.ndarray, np.ndarray]:
+            own = slice(start, start + _CHUNK)
+            logits = natural @ closed.family.features(rows.x[:, own]) + log_weights
+            chances, densities = normalize(logits.swapaxes(0, 1))
+            labels = (chances.cumsum(axis=0)[:-1] < uniform[:, own]).sum(axis=0)
+            return labels, normalize(densities)[1] - np.log(len(natural))
+
+        labels, densities = zip(*spread(score, range(0, len(rows), _CHUNK)), strict=True)
+        return np.hstack(labels), np.hstack(densities) + rows.log_bases
 
     def partitions(self) -> np.ndarray:
         labels = self.source.labels if self.is_training else None

@@ -21,12 +21,13 @@ Loss = Literal["vi", "binder"]
 _STARTS, _CANDIDATES = 4, 24
 # Moves of single rows are scored this many cells at a time.
 _CHUNK = 2**22
+# When more rows than this would gain by moving, they first try to move all at once.
+_MANY = 200
 
 
 def by_size(labels: np.ndarray) -> np.ndarray:
     """The same partition, with its clusters numbered from the largest."""
-    _, labels, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    return np.argsort(np.argsort(-counts, kind="stable"))[labels]
+    return np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
 
 
 def memberships(draws: np.ndarray) -> scipy.sparse.csr_array:
@@ -67,7 +68,9 @@ class PartitionDraws:
 
     def expected_loss(self, labels: np.ndarray) -> float:
         """The mean loss between a partition and the draws."""
-        return float(self._costs(*self._tables(by_size(labels))).sum() + self.constant)
+        return float(
+            self._costs(*self._tables(by_size(np.asarray(labels, int)))).sum() + self.constant
+        )
 
     def best(self) -> np.ndarray:
         """
@@ -129,16 +132,22 @@ class PartitionDraws:
             return change
 
         # One product finds the rows that might gain. Each is then judged in turn, on fresh counts.
-        gains, restless = steps[table].T, []
+        gains, targets = steps[table].T, labels.copy()
         everyone = np.arange(len(labels))
         for rows in np.array_split(everyone, 1 + self.draws.size // _CHUNK):
             joining = steps[sizes] - self.scale * (self.members[rows[0] : rows[-1] + 1] @ gains)
-            restless.append(rows[changes(rows, joining).min(axis=1) < -1e-12])
-        moved = False
-        for row in np.concatenate(restless):
+            change = changes(rows, joining)
+            targets[rows] = np.where(
+                change.min(axis=1) < -1e-12, change.argmin(axis=1), labels[rows]
+            )
+        restless, moved = np.flatnonzero(targets != labels), False
+        if len(restless) > _MANY and self.expected_loss(targets) < self.expected_loss(labels):
+            labels[:] = targets
+            return True
+        for row in restless:
             cells = self.cells[row]
             joining = steps[sizes] - self.scale * steps[table[:, cells]].sum(axis=1)
-            change = changes(row[None], joining[None])[0]
+            change = changes(np.array([row]), joining[None])[0]
             if change.min() < -1e-12:
                 for label, step in (labels[row], -1), (change.argmin(), 1):
                     sizes[label] += step

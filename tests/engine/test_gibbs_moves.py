@@ -11,9 +11,10 @@ from jax.scipy.stats import norm
 
 from numpyro_nonparam import families
 from numpyro_nonparam.engine.gibbs import collapsed
-from numpyro_nonparam.engine.gibbs.collapsed import Collapsed, of_leading
+from numpyro_nonparam.engine.gibbs.collapsed import Collapsed, natural_at, of_leading
 from numpyro_nonparam.engine.gibbs.explicit import Explicit
 from numpyro_nonparam.engine.gibbs.restaurant import Restaurant, count, reassign
+from numpyro_nonparam.engine.gibbs.schedule import sequential_sweep
 from numpyro_nonparam.ops.partitions import canonical_labels
 from tests.sampler_helpers import exact_posterior, normal_evidence
 
@@ -46,8 +47,12 @@ def all_at_once(key, restaurant, atoms, labels):
     moves, keys = conjugate(), jax.random.split(key, 3)
     leading = restaurant.leading(keys[0], count(labels, CAPACITY), 3)
     statistics = of_leading(moves.statistics(labels), leading)
-    natural = moves.natural({}, statistics, moves.draw_atoms(keys[1], {}, statistics))
+    natural = natural_at(FAMILY, {}, statistics, moves.draw_atoms(keys[1], {}, statistics))
     return atoms, reassign(labels, leading, CAPACITY, moves.choose(keys[2], leading, natural))[0]
+
+
+def sweep_in_few_slots(key, restaurant, atoms, labels):
+    return atoms, sequential_sweep(key, conjugate(), 2, restaurant, {}, labels)
 
 
 def auxiliary_seat(key, restaurant, atoms, labels):
@@ -108,6 +113,11 @@ def test_conjugate_moves(move, prior):
 )
 def test_explicit_moves(move, prior):
     check(move, prior, keeps_atoms=True)
+
+
+@pytest.mark.slow
+def test_a_sweep_whose_rounds_often_lack_slots():
+    check(sweep_in_few_slots, PRIORS[0])
 
 
 def test_atom_updates():

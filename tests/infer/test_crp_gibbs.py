@@ -249,6 +249,14 @@ def test_draws_do_not_grow_with_the_rows_and_the_kernel_pickles():
     assert pickle.loads(pickle.dumps(started(shared_slope, FIVE)[0])).model is shared_slope
 
 
+def test_data_changed_in_place_are_read_again():
+    y = np.repeat([-1.0, 1.0], 10)
+    kernel, state = started(normal_model(True, 0.1), y)
+    assert state.z["mix/num_clusters"] == 2
+    y[:] = 1.0
+    assert kernel.init(jax.random.key(0), 10, None, (y,), {}).z["mix/num_clusters"] == 1
+
+
 def mixture_of(component, **options):
     return observing(lambda: DPMixture("mix", component, **options))
 

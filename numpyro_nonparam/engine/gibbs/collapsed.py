@@ -194,22 +194,6 @@ class Collapsed:
             key
         )
 
-    def natural(self, hyper: Hyper, statistics: Array, atoms: Array) -> Array:
-        r"""
-        The natural parameters :math:`\eta(\theta)` of some atoms. By Bayes' rule
-        :math:`\log p(\theta \mid s) + \log Z(s) = \log p(\theta) + \eta(\theta) \cdot s`, so they
-        are the gradient of the left side in the statistics :math:`s`.
-        """
-        family, prior = self.family, self.family.prior(hyper)
-
-        def log_joint(statistics: Array) -> Array:
-            posterior = family.update(prior, statistics)
-            return (
-                family.atoms(posterior).log_prob(atoms) + family.log_normalizer(posterior)
-            ).sum()
-
-        return jax.grad(log_joint)(statistics)
-
     def choose(self, key: Array, leading: Leading, natural: Array) -> Array:
         """Draw every row's place among the leading components."""
 
@@ -219,6 +203,21 @@ class Collapsed:
             return jnp.zeros(()), pick((logits - logits.max(axis=0)).astype(np.float32), uniform)
 
         return self._by_chunk(choose, uniforms(key, self.rows))[1]
+
+
+def natural_at(family: Family, hyper: Hyper, statistics: Array, atoms: Array) -> Array:
+    r"""
+    The natural parameters :math:`\eta(\theta)` of some atoms. By Bayes' rule
+    :math:`\log p(\theta \mid s) + \log Z(s) = \log p(\theta) + \eta(\theta) \cdot s`, so they
+    are the gradient of the left side, at any statistics :math:`s`.
+    """
+    prior = family.prior(hyper)
+
+    def log_joint(statistics: Array) -> Array:
+        posterior = family.update(prior, statistics)
+        return (family.atoms(posterior).log_prob(atoms) + family.log_normalizer(posterior)).sum()
+
+    return jax.grad(log_joint)(statistics)
 
 
 def of_leading(statistics: Array, leading: Leading) -> Array:

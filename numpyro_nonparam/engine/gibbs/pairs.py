@@ -21,7 +21,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import gammaln
 
-from numpyro_nonparam.engine.gibbs.restaurant import Restaurant, count
+from numpyro_nonparam.engine.gibbs.restaurant import Restaurant, count, renumber
 from numpyro_nonparam.ops.arrays import Array
 
 
@@ -38,8 +38,7 @@ class Pairs(NamedTuple):
     def draw(cls, uniform: Array, labels: Array) -> "Pairs":
         """:param uniform: one draw for each slot."""
         sources = jnp.argsort(uniform).astype(np.int32)
-        places = np.arange(len(uniform), dtype=np.int32)
-        labels = jnp.zeros_like(sources).at[sources].set(places)[labels]
+        labels = renumber(labels, sources)
         return cls(sources, labels, count(labels, len(uniform)).reshape(-1, 2))
 
     @property

@@ -12,7 +12,6 @@ from jax.scipy.special import gammaln, logsumexp
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.gamma import log_gamma_draws
 from numpyro_nonparam.ops.special import log_rising_factorial
-from numpyro_nonparam.ops.sticks import stick_logits
 
 
 def uniforms(key: Array, *shape: int) -> Array:
@@ -26,12 +25,27 @@ def count(labels: Array, capacity: int) -> Array:
     return jnp.zeros(capacity, np.int32).at[labels].add(1)
 
 
+def renumber(labels: Array, sources: Array) -> Array:
+    """The labels once slot ``k`` holds what ``sources[k]`` did."""
+    places = np.arange(len(sources), dtype=np.int32)
+    return jnp.zeros(len(sources), np.int32).at[sources].set(places)[labels]
+
+
 def pick(logits: Array, uniform: Array) -> Array:
     """A draw from the softmax of each column, by inverting its distribution function."""
     chances = jnp.exp(jnp.maximum(logits - logits.max(axis=0), -80))
     # On a CPU this product is many times faster than `cumsum`.
     running = jnp.matmul(jnp.tri(len(logits), dtype=chances.dtype), chances, precision="highest")
     return (running[:-1] < uniform * running[-1]).sum(axis=0, dtype=np.int32)
+
+
+def _running(terms: Array, filler: float) -> Array:
+    """Each prefix as a row. Reducing these compiles in a fraction of a cumulative sum's time."""
+    return jnp.where(jnp.tri(len(terms), dtype=bool), terms, filler)
+
+
+def _log_running_sum(terms: Array) -> Array:
+    return logsumexp(_running(terms, -np.inf), axis=1)
 
 
 class Leading(NamedTuple):
@@ -45,7 +59,8 @@ class Leading(NamedTuple):
 
     def sticks(self, size: int) -> Array:
         """The logits of the sticks of a model with ``size`` components."""
-        return stick_logits(jnp.append(self.log_weights, self.log_rest))[: size - 1]
+        later = _log_running_sum(jnp.append(self.log_weights[1:], self.log_rest)[::-1])[::-1]
+        return (self.log_weights - later)[: size - 1]
 
 
 class Restaurant(NamedTuple):
@@ -87,7 +102,7 @@ class Restaurant(NamedTuple):
         """
         capacity, rows = log_likelihoods.shape
         # Dividing by exponentials makes the largest product a draw in proportion to the chances.
-        races = jnp.exp(log_likelihoods - log_likelihoods.max(axis=0)).T.astype(np.float32)
+        races = jnp.exp((log_likelihoods - log_likelihoods.max(axis=0)).T.astype(np.float32))
         races /= -jnp.log(uniforms(key, rows, capacity))
         slots = np.arange(capacity, dtype=np.int32)
 
@@ -117,11 +132,11 @@ class Restaurant(NamedTuple):
         gammas = log_gamma_draws(gamma_key, jnp.concatenate(shapes, dtype=np.float32))
         used, taken, spare, left = jnp.split(gammas, np.cumsum([capacity, size, 1]))
         used = jnp.where(is_used, used, -jnp.inf)
-        remaining = jnp.cumsum(jnp.append(spare, jax.nn.log_sigmoid(left - taken)))
+        remaining = _running(jnp.append(spare, jax.nn.log_sigmoid(left - taken)), 0).sum(axis=1)
         fresh = remaining[:-1] + jax.nn.log_sigmoid(taken - left)
 
         waits = jnp.log(-jnp.log(uniforms(race_key, capacity + size)))
-        times = [waits[:capacity] - used, lax.cumlogsumexp(waits[capacity:] - remaining[:-1])]
+        times = [waits[:capacity] - used, _log_running_sum(waits[capacity:] - remaining[:-1])]
         order = jnp.argsort(jnp.concatenate(times)).astype(np.int32)
         log_weights = jnp.append(jnp.append(used, fresh)[order], remaining[-1])
         log_weights -= logsumexp(log_weights)
@@ -145,5 +160,4 @@ def reassign(
     is_empty = count(moved, pool) == 0
     overflows = pool - is_empty.sum() > capacity
     sources = jnp.where(overflows, np.arange(pool), jnp.argsort(is_empty)).astype(np.int32)
-    slots = jnp.zeros(pool, np.int32).at[sources].set(np.arange(pool, dtype=np.int32))
-    return slots[jnp.where(overflows, labels, moved)], sources[:capacity], overflows
+    return renumber(jnp.where(overflows, labels, moved), sources), sources[:capacity], overflows
