@@ -176,7 +176,7 @@ def three_normals(exact, data):
     options = (
         {"num_warmup": 500, "num_samples": 2000}
         if exact
-        else {"num_warmup": 100, "num_samples": 100}
+        else {"num_warmup": 300, "num_samples": 500}
     )
     kernel = CRPGibbs if exact else NUTS
     options |= {"num_chains": 4, "chain_method": "sequential"}

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from numpyro_nonparam.allocations.mixture import Sticks
 from numpyro_nonparam.engine.ascent import expectations
@@ -134,6 +135,8 @@ class MixturePart(Part):
             points = ((table - table.mean(axis=0)) / table.std(axis=0)).filled(0).T
             most = min(_MOST_SEEDS, 1 + self.rows // 5)
             labels = seed_labels(rng, points, min(most, _USUAL_SEEDS), most)
+            if labels.max() >= _USUAL_SEEDS and not _lie_apart(points, labels):
+                labels = seed_labels(rng, points, _USUAL_SEEDS, _USUAL_SEEDS)
             return labels, labels.max() + 1
         rows = sample = self.closed.rows
         if not rows.on_host:
@@ -170,3 +173,12 @@ class MixturePart(Part):
 
     def summarize(self, reported: Structure, samples: Values, labels: Array) -> Any:
         return MixtureDraws(reported, self.name, self.kept, samples, labels, self.closed).summary
+
+
+def _lie_apart(points: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether most groups are far from the next. Slices of one density are 3.5 sds apart."""
+    sizes = np.bincount(labels)
+    centres = np.array([np.bincount(labels, column) / sizes for column in points]).T
+    variances = np.bincount(labels, ((points.T - centres[labels]) ** 2).mean(axis=1)) / sizes
+    gaps = np.sort(cdist(centres, centres), axis=1)[:, 1]
+    return bool(sizes @ (gaps > 5 * np.sqrt(variances)) > 0.6 * len(labels))

@@ -257,6 +257,13 @@ def test_data_changed_in_place_are_read_again():
     assert kernel.init(jax.random.key(0), 10, None, (y,), {}).z["mix/num_clusters"] == 1
 
 
+@pytest.mark.parametrize("clusters", [3, 40])
+def test_a_callables_draws_grow_only_if_the_data_need_it(clusters):
+    y = np.random.default_rng(0).normal(10.0 * (np.arange(1000) % clusters))
+    size = len(started(mixture_of(normal_component), y)[1].z["mix/loc"])
+    assert size == 20 if clusters == 3 else size > clusters
+
+
 def mixture_of(component, **options):
     return observing(lambda: DPMixture("mix", component, **options))
 
