@@ -39,12 +39,17 @@ class RealFamily(Family):
     has_gaps = False
     """Whether data that JAX traces, and so that cannot be inspected, may have missing cells."""
 
+    def _choose_structure(self, covariance: str | Array) -> Diagonal:
+        structure = _structure(covariance, self.size)
+        # One column needs no matrix factors, though a regression's update has them anyway.
+        return Diagonal(1) if structure == Full(1) and not self.takes_covariates else structure
+
     def _set_scale(self, centre: Array, df: Array, scale_matrix: Array, covariance: Any) -> Any:
         """Take the units and structure from a stated prior. Returns its ``df`` and ``root``."""
         known, size = not isinstance(covariance, str), self.size
         if (df is None, scale_matrix is None) != (known, known):
             raise ValueError("Give either `df` and `scale_matrix`, or a known `covariance`.")
-        self.structure = structure = _structure(covariance, size)
+        self.structure = structure = self._choose_structure(covariance)
         self.noise = np.zeros(size)
         if known:
             self.units = Units(centre, _known_root(covariance, size))
@@ -62,7 +67,7 @@ class RealFamily(Family):
         """Take the units from data, and leave the prior to be learned."""
         self.units = Units(np.zeros(1), np.ones(1))
         table = self._shape_like(y)
-        self.structure = structure = _structure(covariance, self.size)
+        self.structure = structure = self._choose_structure(covariance)
         self.units, self.noise = Units.measure(table, structure.pool)
         if isinstance(structure, Identity):
             self.units = self.units._replace(scale=_known_root(covariance, self.size))

@@ -44,7 +44,7 @@ class CRPGibbs(MCMCKernel):
     hyperparameters and, by NUTS, the model's other continuous sites.
 
     The draws hold the model's own sites, as the first components of the untruncated measure, and
-    ``<name>/num_clusters``. A ``truncation`` sets how many components they hold, and nothing else.
+    ``<name>/num_clusters``. A ``truncation`` sets how many components they hold, not the chain's.
     Labels are kept only if ``extra_fields`` names ``"labels"``.
 
     :param model: a NumPyro model.
@@ -79,9 +79,12 @@ class CRPGibbs(MCMCKernel):
             raise TypeError(f"`model` must be a NumPyro model; got {model!r}.")
         if isinstance(start, str) and start not in ("together", "apart"):
             raise ValueError(f'`start` must be "together", "apart" or labels; got {start!r}.')
+        if parallel not in (None, True, False):
+            raise ValueError(f"`parallel` must be True, False or None; got {parallel!r}.")
         start = start if start is None or isinstance(start, str) else np.asarray(start)
         capacity = None if capacity is None else check_size("capacity", capacity)
         self._model, self._options = model, Options(parallel, start, capacity, {})
+        self._data: dict[Any, Any] | None = None
         self._forget()
 
     def _forget(self) -> None:
@@ -104,12 +107,25 @@ class CRPGibbs(MCMCKernel):
     def _read(self, args: Any, kwargs: Any, given: list[str], is_block: bool) -> None:
         """Chains that run one after another, and their summary, share what is read here."""
         _refuse_traced(args, kwargs)
-        digest = [*map(_digest, [*args, *kwargs.values()]), *kwargs, *given]
+        self._data = _digests(args, kwargs)
+        digest = [self._data, given]
         if self._sampler is None or digest != self._digest:
             options = self._options._replace(may_grow=not is_block)
             with jax.core.eval_context():
                 self._sampler = Sampler(Structure(self._model, args, kwargs), options, given)
             self._digest = digest
+
+    def _refuse_other_data(self, args: Any, kwargs: Any) -> None:
+        """A chain holds a label for each row that it began with, so it cannot go on with others."""
+        known, data = self._data, _digests(args, kwargs)
+        if known is not None and (
+            len(known) != len(data)
+            or any(isinstance(a, bytes) and a not in data.values() for a in known.values())
+        ):
+            raise ValueError(
+                "These are not the arguments that the sampler ran with. To fit other data, start a "
+                "new run with `mcmc.post_warmup_state = None`. To score it, use `post.on`."
+            )
 
     def init(
         self, rng_key: Array, num_warmup: int, init_params: Any, model_args: Any, model_kwargs: Any
@@ -135,6 +151,7 @@ class CRPGibbs(MCMCKernel):
         kwargs = dict(model_kwargs or {})
         step = partial(self._sample_fn, given=kwargs.pop(GIBBS_SITES_KWARG, {}))
         _refuse_traced(model_args, kwargs)
+        self._refuse_other_data(model_args, kwargs)
         following = (step if is_prng_key(state.rng_key) else jax.vmap(step))(state)
         is_news = following.overflowed.any() & ~state.overflowed.any()
         shape = jax.ShapeDtypeStruct(following.overflowed.shape, bool)
@@ -159,12 +176,12 @@ class CRPGibbs(MCMCKernel):
         """Make more room if the run lacked any. Returns whether it did."""
         samples, parts, sizes = mcmc.get_samples(), self._sampler.parts, {}
         for part in parts:
-            typical = int(np.median(samples[f"{part.name}/{part.counted}"]))
+            typical = int(np.quantile(samples[f"{part.name}/{part.counted}"], 0.9))
             if typical > part.size and part.process.truncation is None:
                 sizes[part.name] = roomy_size(typical + 2 * int(typical**0.5))
             elif typical > part.size:
                 warnings.warn(
-                    f"The sampler found {typical} components in {part.name!r}, but its draws hold "
+                    f"The sampler often has {typical} components in {part.name!r}, but its draws hold "
                     f"only the first {part.size}. Raise `truncation`, or leave it out.",
                     TruncationWarning,
                     stacklevel=4,
@@ -183,6 +200,7 @@ class CRPGibbs(MCMCKernel):
         """The summary of a run of this kernel. See :meth:`Posterior.from_mcmc`."""
         if mcmc.last_state is None:
             raise ValueError("Call `mcmc.run` before `Posterior.from_mcmc`.")
+        self._refuse_other_data(args, kwargs)
         self._read(args, kwargs, [], False)
         while self._enlarge(mcmc):
             mcmc.post_warmup_state, fields = None, tuple(mcmc.get_extra_fields())
@@ -214,8 +232,14 @@ class CRPGibbs(MCMCKernel):
         )
 
 
+def _digests(args: Any, kwargs: Any) -> dict[Any, Any]:
+    return {key: _digest(value) for key, value in [*enumerate(args), *kwargs.items()]}
+
+
 def _digest(argument: Any) -> Any:
     """Equal only for arguments that hold the same values, even if one was changed in place."""
+    if isinstance(argument, np.ndarray | jax.Array) and argument.dtype.kind in "biuf":
+        argument = argument.shape, np.asarray(argument, float).tobytes()
     try:
         return hashlib.sha1(pickle.dumps(argument), usedforsecurity=False).digest()
     except (pickle.PicklingError, AttributeError, TypeError):

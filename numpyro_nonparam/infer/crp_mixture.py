@@ -6,14 +6,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from numpyro_nonparam.allocations.mixture import Sticks
 from numpyro_nonparam.engine.ascent import expectations
 from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
 from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.engine.search import fit_mixture
-from numpyro_nonparam.engine.seeding import seed_labels
+from numpyro_nonparam.engine.slot_start import gaussian_guess
 from numpyro_nonparam.infer.conjugate_mixture import ConjugateMixture, is_plain
 from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values
 from numpyro_nonparam.infer.crp_part import Options, Part, PartState
@@ -26,7 +25,8 @@ from numpyro_nonparam.ops.partitions import mean_num_clusters
 
 # Past this many rows, moving them all at once gains more in speed than it loses in mixing.
 _SEQUENTIAL_ROWS = 2000
-_USUAL_SEEDS, _MOST_SEEDS = 8, 512
+# Components of another shape may need more clusters than a Gaussian guess has.
+_FEWEST_FOUND = 8
 
 
 class ClosedForm(ConjugateMixture):
@@ -131,13 +131,9 @@ class MixturePart(Part):
         rng = np.random.default_rng(0)
         if self.closed is None:
             table = np.vstack([use.table() for use in uses_with_data(self.structure, self.name)])
-            table = np.ma.masked_invalid(table[self.kept])
-            points = ((table - table.mean(axis=0)) / table.std(axis=0)).filled(0).T
-            most = min(_MOST_SEEDS, 1 + self.rows // 5)
-            labels = seed_labels(rng, points, min(most, _USUAL_SEEDS), most)
-            if labels.max() >= _USUAL_SEEDS and not _lie_apart(points, labels):
-                labels = seed_labels(rng, points, _USUAL_SEEDS, _USUAL_SEEDS)
-            return labels, labels.max() + 1
+            # Slices of one large cluster would take the chain very long to merge again.
+            guess = gaussian_guess(rng, table[self.kept], np.ones(self.rows))
+            return np.unique(guess.labels, return_inverse=True)[1], max(guess.size, _FEWEST_FOUND)
         rows = sample = self.closed.rows
         if not rows.on_host:
             sample = rows.take(rng.choice(len(rows), HOST_ROWS // 2, replace=False))
@@ -173,12 +169,3 @@ class MixturePart(Part):
 
     def summarize(self, reported: Structure, samples: Values, labels: Array) -> Any:
         return MixtureDraws(reported, self.name, self.kept, samples, labels, self.closed).summary
-
-
-def _lie_apart(points: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether most groups are far from the next. Slices of one density are 3.5 sds apart."""
-    sizes = np.bincount(labels)
-    centres = np.array([np.bincount(labels, column) / sizes for column in points]).T
-    variances = np.bincount(labels, ((points.T - centres[labels]) ** 2).mean(axis=1)) / sizes
-    gaps = np.sort(cdist(centres, centres), axis=1)[:, 1]
-    return bool(sizes @ (gaps > 5 * np.sqrt(variances)) > 0.6 * len(labels))

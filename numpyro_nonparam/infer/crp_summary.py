@@ -62,10 +62,9 @@ class MixtureDraws:
         self.units = fingerprint(structure.run.processes[name])
         latents = {site: samples[site] for site in structure.shapes if site in samples}
         self.draws, labels = thinned((latents, labels), len(kept))
+        self.forecast_draws = thinned(latents, 1)  # their cost does not depend on the training rows
         self.training = DrawnRows(self, structure)
         components = self.training.drawn[0][:, kept]
-        if labels is not None and labels.shape[1] != len(kept):
-            raise ValueError("`from_mcmc` takes the arguments that the sampler ran with.")
         self.labels, self.kept = labels, kept
         self.point = PartitionDraws(components if labels is None else labels).best()
         shape = self.training.terms.size, self.point.max() + 1
@@ -222,9 +221,12 @@ class DrawnRows:
         return self.source.closed.family.impute(self.source.posteriors, rows, rng)
 
     def mixtures(self, x: Any, gate_x: Any) -> tuple[OverDraws, np.ndarray]:
+        if x is None and not self.terms.process.is_ready:
+            raise ValueError("This mixture depends on covariates, so pass them as `x`.")
+
         def make(draw: Values) -> StickMixture:
             mixture = self._run(draw).processes[self.source.name]
             mixture = mixture if x is None else mixture.given(x, gate_x=gate_x)
             return StickMixture(mixture.log_weights, mixture.component, validate_args=False)
 
-        return over(make, self.draws), np.arange(self.terms.size)
+        return over(make, self.source.forecast_draws), np.arange(self.terms.size)

@@ -327,3 +327,30 @@ def test_bad_options_are_refused():
         mcmc.run(jax.random.key(0), FIVE)
     with pytest.raises(TypeError, match="MCMC of CRPGibbs"):
         Posterior.from_mcmc(MCMC(NUTS(model), num_warmup=1, num_samples=1), FIVE)
+
+
+def test_a_chain_refuses_to_go_on_with_other_data():
+    kernel = CRPGibbs(normal_model(True, 0.1))
+    mcmc = MCMC(kernel, num_warmup=5, num_samples=20, progress_bar=False)
+    mcmc.warmup(jax.random.key(0), FIVE)
+    with pytest.raises(ValueError, match="not the arguments"):
+        mcmc.run(jax.random.key(1), FIVE + 1)
+    mcmc.run(jax.random.key(1), FIVE)
+    for arguments in [(FIVE[:3],), ()]:
+        with pytest.raises(ValueError, match="not the arguments"):
+            Posterior.from_mcmc(mcmc, *arguments)
+
+
+@slow
+def test_a_callable_starts_with_its_large_clusters_whole():
+    def component():
+        loc = numpyro.sample("loc", dist.Normal(0.0, 10.0))
+        return dist.Normal(loc, numpyro.sample("scale", dist.LogNormal(0.0, 1.0)))
+
+    y = np.random.default_rng(0).normal(np.repeat([-10.0, 0.0, 10.0], 3000))
+    kernel = CRPGibbs(observing(lambda: DPMixture("mix", component)))
+    mcmc = MCMC(kernel, num_warmup=150, num_samples=100, progress_bar=False)
+    mcmc.run(jax.random.key(0), y)
+    atoms = Posterior.from_mcmc(mcmc, y)["mix"].atoms
+    np.testing.assert_allclose(np.sort(atoms["loc"][:3]), [-10, 0, 10], atol=0.1)
+    np.testing.assert_allclose(atoms["scale"][:3], 1, atol=0.06)
