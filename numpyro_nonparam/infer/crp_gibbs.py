@@ -181,8 +181,8 @@ class CRPGibbs(MCMCKernel):
                 sizes[part.name] = roomy_size(typical + 2 * int(typical**0.5))
             elif typical > part.size:
                 warnings.warn(
-                    f"The sampler often has {typical} components in {part.name!r}, but its draws hold "
-                    f"only the first {part.size}. Raise `truncation`, or leave it out.",
+                    f"The sampler often has {typical} components in {part.name!r}, but its draws "
+                    f"hold only the first {part.size}. Raise `truncation`, or leave it out.",
                     TruncationWarning,
                     stacklevel=4,
                 )
