@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.transforms import biject_to
-from scipy.spatial.distance import cdist
 
 from numpyro_nonparam.engine.gibbs.buffet import LinearBuffet
 from numpyro_nonparam.engine.gibbs.precision import in_float64
@@ -158,11 +157,12 @@ def _recurring(loadings: np.ndarray, counts: np.ndarray) -> np.ndarray:
     nearer than half the feature's own length, so those that come and go with faint loadings drop
     out.
     """
+    from scipy.optimize import linear_sum_assignment  # these are slow to import
+    from scipy.spatial.distance import cdist
+
     reference, matches = loadings[-1][counts[-1] > 0], []
     for own, used in zip(loadings, counts > 0, strict=True):
         distances = np.where(used, cdist(reference, own), 1e6 * np.abs(loadings[-1]).max())
-        from scipy.optimize import linear_sum_assignment  # slow to import
-
         features, places = linear_sum_assignment(distances)
         is_near = distances[features, places] < np.linalg.norm(reference, axis=1) / 2
         matches.append((places, is_near))

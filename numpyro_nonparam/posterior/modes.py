@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 _NEIGHBOURS, _STEPS = 8, 24
-# A dip in the log density that is shallower than this is not told from noise.
-_DIP = 0.05
+# Components that tile one cluster leave ripples in its density. A valley must be a quarter deep.
+_DIP = 0.3
 
 
 def shared_modes(
