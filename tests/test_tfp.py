@@ -5,14 +5,18 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pytest
 from numpy.testing import assert_allclose
 from numpyro.distributions import kl_divergence
 from scipy import stats
 from scipy.special import expit
 
+from benchmarks.problems import three_normals
+from numpyro_nonparam import DPMixture
 from numpyro_nonparam import distributions as ours
 from numpyro_nonparam.distributions.tfp import as_numpyro, import_tfp
+from tests.helpers import fit, fit_svi, observing
 
 WEIGHTS = np.array([0.25, 0.75])
 
@@ -74,3 +78,28 @@ def test_an_incompatible_tfp_says_what_to_install(tmp_path, monkeypatch):
     theirs = type("Normal", (), {"__module__": "tensorflow_probability.python.distributions"})
     with pytest.raises(ImportError, match=r"removed_long_ago.*pip install --upgrade tfp-nightly"):
         as_numpyro(theirs())
+
+
+def test_a_dp_mixture_of_tfp_components_under_svi(tfp):
+    tfd = tfp.distributions
+
+    def component():
+        loc = numpyro.sample("loc", tfd.Normal(0.0, 2.0))
+        return tfd.Normal(loc, numpyro.sample("scale", tfd.HalfNormal(1.0)))
+
+    model = observing(lambda: DPMixture("mix", component, truncation=8))
+    post, _ = fit_svi(model, three_normals()[0], steps=50)
+    np.testing.assert_allclose(np.sort(post["mix"].atoms["loc"]), [-2, 0, 2], atol=0.05)
+
+
+def test_a_dp_mixture_of_discrete_tfp_components(tfp):
+    tfd = tfp.distributions
+
+    def component():
+        return tfd.Poisson(numpyro.sample("rate", tfd.Gamma(1.0, 0.1)))
+
+    y = np.random.default_rng(0).poisson(np.repeat([2.0, 30.0], 200))
+    rates = fit(observing(lambda: DPMixture("mix", component, truncation=8)), y)["mix"].atoms[
+        "rate"
+    ]
+    np.testing.assert_allclose(np.sort(rates), [2, 30], rtol=0.1)

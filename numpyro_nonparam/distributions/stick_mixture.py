@@ -107,7 +107,7 @@ class StickMixture(Distribution):
 
     def _validate_sample(self, value: ArrayLike) -> ArrayLike:
         support = self.support
-        if constraints.is_dependent(support) or _from_tfp(support):
+        if constraints.is_dependent(support) or from_tfp(support):
             return True
         # NumPyro's constraints cannot compare a NumPy value with traced bounds.
         xp = namespace(value, *jax.tree.leaves(support))
@@ -121,7 +121,7 @@ class StickMixture(Distribution):
         """Each component's log density without its weight, of shape ``(..., K)``."""
         value = self._against_components(value)
         support = self.component.support
-        if support is None or _from_tfp(support) or not _varies(support):
+        if support is None or from_tfp(support) or not _varies(support):
             return self.component.log_prob(value)
         # Outside its support a NumPyro density may be finite or NaN, and so may its gradient, so
         # each component is asked only about a point that it covers.
@@ -177,14 +177,14 @@ def _mix(log_weights: Array, log_probs: Array) -> Array:
     return logsumexp(log_weights + log_probs) - logsumexp(log_weights)
 
 
-def _from_tfp(support: Any) -> bool:
+def from_tfp(support: Any) -> bool:
     """Whether this wraps a TFP bijector. NumPyro only guesses at which values those allow."""
     return hasattr(getattr(support, "base_constraint", support), "bijector")
 
 
 def _varies(support: Any) -> bool:
     """Whether a support holds arrays, and so may differ between components."""
-    if _from_tfp(support):
+    if from_tfp(support):
         support = getattr(support, "base_constraint", support).bijector
     return any(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(support))
 

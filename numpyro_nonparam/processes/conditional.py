@@ -13,6 +13,7 @@ import scipy.sparse
 from numpyro.distributions import Distribution, constraints
 
 from numpyro_nonparam.distributions import StickMixture
+from numpyro_nonparam.distributions.stick_mixture import from_tfp
 from numpyro_nonparam.distributions.tfp import as_numpyro
 from numpyro_nonparam.families import Family
 from numpyro_nonparam.ops.arrays import Array
@@ -150,8 +151,10 @@ class PerRow(Distribution):
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
         support = self.first.support
-        if not all(isinstance(bound, numbers.Real) for bound in jax.tree.leaves(support)):
-            return constraints.dependent(is_discrete=support.is_discrete, event_dim=self.event_dim)
+        if support is None or from_tfp(support) or not _has_fixed_bounds(support):
+            return constraints.dependent(
+                is_discrete=support is None or support.is_discrete, event_dim=self.event_dim
+            )
         return support
 
     def _map(self, method: str, value: Array) -> Array:
@@ -193,6 +196,10 @@ class NeedsCovariates(Distribution):
         raise ValueError(self.MESSAGE)
 
 
+def _has_fixed_bounds(support: constraints.Constraint) -> bool:
+    return all(isinstance(bound, numbers.Real) for bound in jax.tree.leaves(support))
+
+
 def check_support(fn: Distribution, data: Any, name: str) -> np.ndarray:
     """Observations for ``fn`` as an array. Only bounds that all components share are checked."""
     values = as_numbers(data, name)
@@ -208,7 +215,7 @@ def check_support(fn: Distribution, data: Any, name: str) -> np.ndarray:
     if support.is_discrete:
         refuse(values % 1 != 0, values, name, "but the components are discrete")
         values = values.astype(int)
-    is_shared = all(isinstance(bound, numbers.Real) for bound in jax.tree.leaves(support))
+    is_shared = not from_tfp(support) and _has_fixed_bounds(support)
     if is_shared and support is not constraints.real and not constraints.is_dependent(support):
         with jax.core.eval_context():
             refuse(~np.asarray(support(values)), values, name, problem)
