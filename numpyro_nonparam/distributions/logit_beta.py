@@ -120,28 +120,8 @@ def _negative_log_prob(a: Array, b: Array, log_taken: Array, log_left: Array) ->
 @jax.jit
 def _log_prob(a: ArrayLike, b: ArrayLike, value: ArrayLike) -> Array:
     a, b = _as_floats(a, b)
-    return _log_density(a, b, *_as_floats(value))
-
-
-@jax.custom_jvp
-def _log_density(a: Array, b: Array, value: Array) -> Array:
+    (value,) = _as_floats(value)
     return -_negative_log_prob(a, b, jax.nn.log_sigmoid(value), jax.nn.log_sigmoid(-value))
-
-
-@_log_density.defjvp
-def _log_density_jvp(
-    primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
-    # Written out, the slopes are less to compile than the derivative of the careful sum.
-    (a, b, value), (log_share1, log_share0) = primals, _log_shares(*primals[:2])
-    both = digamma_remainder(a + b)
-    slopes = (
-        jax.nn.log_sigmoid(value) - log_share1 - digamma_remainder(a) + both,
-        jax.nn.log_sigmoid(-value) - log_share0 - digamma_remainder(b) + both,
-        a * jax.nn.sigmoid(-value) - b * jax.nn.sigmoid(value),
-    )
-    tangent = sum(slope * change for slope, change in zip(slopes, tangents, strict=True))
-    return _log_density(*primals), jnp.asarray(tangent)
 
 
 @jax.jit
