@@ -41,6 +41,10 @@ class Block(ABC):
     method: str
     """How the block is fitted, and why, for :meth:`AutoStickGuide.explain`."""
 
+    def obstacle(self) -> str | None:
+        """Why this block would fit some other model than the user's, if it would."""
+        return None
+
     @abstractmethod
     def fit(self, settings: Settings) -> BlockFit:
         """Fit the block from scratch."""

@@ -14,7 +14,7 @@ from numpyro_nonparam.engine.gibbs.precision import in_float64
 from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.infer.block import Settings
 from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values, evaluate
-from numpyro_nonparam.infer.crp_part import Draw, Options, Part, PartState, Phase
+from numpyro_nonparam.infer.crp_part import Draw, Options, Part, PartState, Phase, Summarized
 from numpyro_nonparam.infer.crp_summary import thinned
 from numpyro_nonparam.infer.factors import Fitted
 from numpyro_nonparam.infer.feature_form import NotLinear
@@ -117,7 +117,7 @@ class FeaturePart(Part):
     def extras(self) -> dict[str, Any]:
         return {f"{self.name}/counts": jax.ShapeDtypeStruct((self.size,), np.int32)}
 
-    def summarize(self, reported: Structure, samples: Values, labels: Array) -> Any:
+    def summarize(self, reported: Structure, samples: Values, labels: Array) -> Summarized:
         """The draws' features are matched, and their moments go to the closed form's summary."""
         draws, axis = thinned(samples, 1), self.form.axis or 0
         loadings = np.moveaxis(draws[self.loadings], axis, 1).astype(float)
@@ -141,13 +141,12 @@ class FeaturePart(Part):
         logits = np.pad(np.log(fractions / (1 - fractions)), (0, self.size - size))
         starts[self.sticks] = np.stack([logits, np.ones(self.size)])
         starts[self.block.features.listed] = 1.0 * (np.arange(self.size) < size)
-        fitted = {name: Fitted(start, np.zeros_like(start)) for name, start in starts.items()}
+        return Summarized(features_from_draws(reported, self.name, starts), lambda: starts)
 
-        def summary(structure: Structure) -> Any:
-            block = LinearFeatureBlock(FeatureSites(structure, self.name))
-            return block.summaries(fitted, {})[self.name]
 
-        return summary
+def features_from_draws(structure: Structure, name: str, starts: dict[str, Any]) -> Any:
+    fitted = {site: Fitted(start, np.zeros_like(start)) for site, start in starts.items()}
+    return LinearFeatureBlock(FeatureSites(structure, name)).summaries(fitted, {})[name]
 
 
 def _recurring(loadings: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import hashlib
 import pickle
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import jax
@@ -21,6 +21,7 @@ from numpyro_nonparam.distributions.util import check_size
 from numpyro_nonparam.infer.block import roomy_size
 from numpyro_nonparam.infer.crp_part import Options
 from numpyro_nonparam.infer.crp_sampler import CRPState, Sampler
+from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.posterior import Posterior
@@ -210,23 +211,29 @@ class CRPGibbs(MCMCKernel):
                 jax.block_until_ready(mcmc.last_state)
         sampler, extra = self._sampler, jax.device_get(mcmc.get_extra_fields(group_by_chain=True))
         samples = jax.device_get(mcmc.get_samples(group_by_chain=True))
-        summarizers = {
+        summarized = {
             part.name: part.summarize(
                 sampler.reported, samples, extra.get("labels", {}).get(part.name)
             )
             for part in sampler.parts
         }
 
-        def summarize(structure: Structure) -> dict[str, Any]:
-            return {name: summary(structure) for name, summary in summarizers.items()}
+        condense = cache(lambda: {name: own.condense() for name, own in summarized.items()})
+
+        def summarize(*args: Any, **kwargs: Any) -> dict[str, Any]:
+            structure = Structure(sampler.model, args, kwargs)
+            return {
+                name: kind_of(structure, name).from_draws(structure, name, arrays)
+                for name, arrays in condense().items()
+            }
 
         names = [f"{part.name}/{part.counted}" for part in sampler.parts] + list(sampler.start)
         watched = {name: samples[name] for name in names} | {"log_density": extra["log_density"]}
         diagnostics = {name: diagnose(v) for name, v in watched.items()}
         return Posterior(
             sampler.model,
-            lambda *args, **kwargs: summarize(Structure(sampler.model, args, kwargs)),
-            summarize(sampler.reported),
+            summarize,
+            {name: own.training for name, own in summarized.items()},
             converged=all(np.all(own.r_hat < _R_HAT) for own in diagnostics.values()),
             diagnostics=diagnostics,
         )

@@ -2,7 +2,7 @@
 """What the samplers of a mixture share: checks on the model, the start and the sizes."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +15,8 @@ from numpyro_nonparam.engine.search import fit_mixture
 from numpyro_nonparam.engine.slot_start import gaussian_guess
 from numpyro_nonparam.infer.conjugate_mixture import ConjugateMixture, is_plain
 from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values
-from numpyro_nonparam.infer.crp_part import Options, Part, PartState
-from numpyro_nonparam.infer.crp_summary import MixtureDraws
+from numpyro_nonparam.infer.crp_part import Options, Part, PartState, Summarized
+from numpyro_nonparam.infer.crp_summary import DrawnRows, TrainingRows
 from numpyro_nonparam.infer.observed import uses_with_data
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
@@ -31,6 +31,12 @@ _FEWEST_FOUND = 8
 
 class ClosedForm(ConjugateMixture):
     """The encoded rows of a conjugate mixture that nothing else in the model touches."""
+
+    @classmethod
+    def of(cls, structure: Structure, name: str) -> Self | None:
+        """The closed form, if the mixture has one."""
+        closed = cls(structure, name) if structure.uses[name] else None
+        return None if closed is None or closed.obstacle() else closed
 
     @cached_property
     def rows(self) -> Rows:
@@ -167,5 +173,10 @@ class MixturePart(Part):
         plain = restaurant._replace(discount=0.0).log_cohesion(jnp.append(counts, self.rows))
         return restaurant.log_prob(counts) + plain[:-1].sum() - plain[-1]
 
-    def summarize(self, reported: Structure, samples: Values, labels: Array) -> Any:
-        return MixtureDraws(reported, self.name, self.kept, samples, labels, self.closed).summary
+    def summarize(self, reported: Structure, samples: Values, labels: Array) -> Summarized:
+        rows = TrainingRows(reported, self.name, self.kept, samples, labels, self.closed)
+        return Summarized(rows.summary(), rows.condense)
+
+
+def mixture_from_draws(structure: Structure, name: str, arrays: dict[str, Any]) -> Any:
+    return DrawnRows(structure, name, arrays, ClosedForm.of(structure, name)).summary()

@@ -3,6 +3,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,13 @@ class Draw(NamedTuple):
     log_density: Array
     is_full: Array
     """Whether the slots ran out."""
+
+
+class Summarized(NamedTuple):
+    training: Any
+    """The summary of the rows that were sampled."""
+    condense: Callable[[], dict[str, Any]]
+    """Gives nested dicts of arrays that can summarise any rows, and hold no training rows."""
 
 
 class Part(ABC):
@@ -119,11 +127,9 @@ class Part(ABC):
         return {}
 
     @abstractmethod
-    def summarize(self, reported: Structure, samples: Values, labels: Array) -> Any:
+    def summarize(self, reported: Structure, samples: Values, labels: Array) -> Summarized:
         """
-        A function from a structure to the summary of its rows.
-
-        :param reported: the training data's structure. All are read at the reported size.
+        :param reported: the training data's structure, at the reported size.
         :param samples: the draws, by chain, as are the ``labels`` if they were kept.
         """
 

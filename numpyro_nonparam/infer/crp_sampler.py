@@ -13,16 +13,11 @@ from numpyro.infer.hmc import hmc
 from numpyro.ops.provenance import eval_provenance
 
 from numpyro_nonparam.engine.gibbs.slices import slice_step
-from numpyro_nonparam.infer.crp_collapsed import CollapsedPart
-from numpyro_nonparam.infer.crp_explicit import ExplicitPart
-from numpyro_nonparam.infer.crp_features import FeaturePart
-from numpyro_nonparam.infer.crp_mixture import ClosedForm
 from numpyro_nonparam.infer.crp_model import Layout, OneComponent, Shared, Values, evaluate
-from numpyro_nonparam.infer.crp_part import Options, Part, PartState, Phase
+from numpyro_nonparam.infer.crp_part import Options, PartState, Phase
+from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
-from numpyro_nonparam.processes import DPMixture
-from numpyro_nonparam.processes.ibp import Buffet
 from numpyro_nonparam.processes.messages import Capacities
 
 # Hyperparameters that no row depends on are cheap to evaluate. Up to this many are slice sampled,
@@ -55,20 +50,6 @@ class CRPState(NamedTuple):
     rng_key: Array
 
 
-def _mixture_part(structure: Structure, name: str, options: Options) -> Part:
-    closed = ClosedForm(structure, name) if structure.uses[name] else None
-    closed = None if closed is None or closed.obstacle() else closed
-    collapses = closed is not None and closed.collapses
-    return (CollapsedPart if collapses else ExplicitPart)(structure, name, options, closed)
-
-
-PARTS: dict[type, Callable[[Structure, str, Options], Part]] = {
-    DPMixture: _mixture_part,
-    Buffet: FeaturePart,
-}
-"""The sampler for each kind of process."""
-
-
 class Sampler:
     """
     :param given: the sites that other kernels sample.
@@ -77,7 +58,10 @@ class Sampler:
 
     def __init__(self, structure: Structure, options: Options, given: list[str]) -> None:
         self.structure, self.one = structure, OneComponent(structure)
-        self.parts = [_part(structure, name, options) for name in structure.run.processes]
+        self.parts = [
+            kind_of(structure, name).part(structure, name, options)
+            for name in structure.run.processes
+        ]
         if not self.parts:
             raise ValueError("The model holds no process for CRPGibbs to sample. Use NUTS.")
         if structure.call.is_batch:
@@ -242,14 +226,6 @@ class Sampler:
             state.i + 1,
             key,
         )
-
-
-def _part(structure: Structure, name: str, options: Options) -> Part:
-    process = structure.run.processes[name]
-    for kind in type(process).__mro__:
-        if kind in PARTS:
-            return PARTS[kind](structure, name, options)
-    raise ValueError(f"CRPGibbs has no sampler for {name!r}. Use StickVI.")
 
 
 def _as_numpy(tree: Any) -> Any:

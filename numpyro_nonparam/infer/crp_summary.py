@@ -40,72 +40,20 @@ def thinned(samples: Any, rows: int) -> Any:
     return take(flat, np.linspace(total - 1, 0, count).astype(int)[::-1])
 
 
-class MixtureDraws:
+class DrawnRows:
     """
-    :param kept: the places of the rows that are not masked.
-    :param samples: the draws by chain, and ``labels`` likewise if the run kept them.
+    The scores of some rows, averaged over the draws.
+
+    :param arrays: the result of :meth:`TrainingRows.condense`.
     :param closed: the mixture's closed form, if it has one.
-    :ivar overlaps: for each draw, the rows that each component shares with each cluster.
     """
 
     def __init__(
-        self,
-        structure: Structure,
-        name: str,
-        kept: np.ndarray,
-        samples: Values,
-        labels: Array,
-        closed: Any,
+        self, structure: Structure, name: str, arrays: dict[str, Any], closed: Any
     ) -> None:
-        self.structure, self.name, self.closed = structure, name, closed
-        self.counts = samples[f"{name}/num_clusters"]
-        self.units = fingerprint(structure.run.processes[name])
-        latents = {site: samples[site] for site in structure.shapes if site in samples}
-        self.draws, labels = thinned((latents, labels), len(kept))
-        self.forecast_draws = thinned(latents, 1)  # their cost does not depend on the training rows
-        self.training = DrawnRows(self, structure)
-        components = self.training.drawn[0][:, kept]
-        self.labels, self.kept = labels, kept
-        self.point = PartitionDraws(components if labels is None else labels).best()
-        shape = self.training.terms.size, self.point.max() + 1
-        cells = components * shape[1] + self.point
-        self.overlaps = np.array(
-            [np.bincount(own, minlength=np.prod(shape)).reshape(shape) for own in cells]
-        )
-
-    def summary(self, structure: Structure) -> SampledMixture:
-        refuse_changed_units(self.name, self.units, structure.run.processes[self.name])
-        scores = self.training if structure is self.structure else DrawnRows(self, structure)
-        weights, terms = np.bincount(self.point).astype(float), scores.terms
-        return SampledMixture(weights, scores, terms.family, terms.observed, self.counts)
-
-    @cached_property
-    def posteriors(self) -> Any:
-        """The family's posterior for each cluster, at the mean of its hyperparameters."""
-        rows, hyper = self.closed.rows, self.closed.hyper
-        hyper = {key: self.draws[site].mean(axis=0, dtype=float) for key, site in hyper.items()}
-        family, clusters = rows.family, np.arange(self.point.max() + 1)
-        members = [rows.take(np.flatnonzero(self.point == cluster)) for cluster in clusters]
-
-        def statistics(own: Rows, natural: np.ndarray) -> np.ndarray:
-            return own.numpy_sweep(natural[None], np.zeros(1)).statistics[0]
-
-        natural = np.tile(family.natural(family.prior(hyper)), (len(clusters), 1))
-        for _ in range(1 if rows.is_linear else 30):
-            totals = np.array(list(map(statistics, members, natural)))
-            natural = expectations(family, hyper, totals)[0]
-        return family.update(family.prior(hyper), totals)
-
-
-class DrawnRows:
-    """The scores of some rows, averaged over the draws."""
-
-    def __init__(self, draws: MixtureDraws, structure: Structure) -> None:
-        self.source, self.structure, self.draws = draws, structure, draws.draws
-        self.terms, self.is_training = (
-            ProcessTerms(structure, draws.name),
-            structure is draws.structure,
-        )
+        self.structure, self.name, self.arrays, self.closed = structure, name, arrays, closed
+        self.terms, self.draws = ProcessTerms(structure, name), arrays["draws"]
+        refuse_changed_units(name, arrays["units"], structure.run.processes[name])
         for site, value in self.draws.items():
             if site not in structure.shapes or structure.shapes[site].shape != value.shape[1:]:
                 raise ValueError(
@@ -113,6 +61,10 @@ class DrawnRows:
                 )
         uses = structure.data_run(self.terms.sites).sites
         self.rows = sum(len(Use(uses[site]).weights()) for site in self.terms.sites)
+
+    def summary(self) -> SampledMixture:
+        sizes, counts = self.arrays["sizes"], self.arrays["counts"]
+        return SampledMixture(sizes, self, self.terms.family, self.terms.observed, counts)
 
     def _run(self, draw: Values) -> Run:
         return evaluate(self.structure.call, Shared({}, draw)).run
@@ -128,7 +80,7 @@ class DrawnRows:
 
     def _batches(self) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         """The draws' places, with the rows' responsibilities, log densities and drawn labels."""
-        count, rng = len(self.draws[f"{self.source.name}/sticks"]), np.random.default_rng(0)
+        count, rng = len(self.draws[f"{self.name}/sticks"]), np.random.default_rng(0)
         size = int(np.clip(_BATCH_CELLS // (self.rows * self.terms.size), 1, count))
         for start in range(0, count, size):
             # The last batch is padded to the same shape, which spares a compilation.
@@ -140,9 +92,8 @@ class DrawnRows:
     @cached_property
     def drawn(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's component in each draw, and its log predictive density."""
-        closed = self.source.closed
-        if self.is_training and closed and closed.is_large_and_plain(self.rows):
-            return self._drawn_from_statistics(closed)
+        if self.closed and self.closed.is_large_and_plain(self.rows):
+            return self._drawn_from_statistics(self.closed)
         densities, labels = zip(*(results[1:] for _, results in self._batches()), strict=True)
         densities = np.concatenate(densities, dtype=float)
         return np.concatenate(labels), normalize(densities)[1] - np.log(len(densities))
@@ -172,17 +123,14 @@ class DrawnRows:
         return np.hstack(labels), np.hstack(densities) + rows.log_bases
 
     def partitions(self) -> np.ndarray:
-        labels = self.source.labels if self.is_training else None
-        if labels is None or labels.shape[1] < self.rows:
-            return self.drawn[0]
-        return labels
+        return self.drawn[0]
 
     def log_density(self) -> np.ndarray:
         return self.drawn[1]
 
     @cached_property
     def _probs(self) -> np.ndarray:
-        overlaps = self.source.overlaps
+        overlaps = self.arrays["overlaps"]
         # A component without rows belongs to no cluster, and gets their overall shares.
         overlaps = overlaps + 1e-9 * overlaps.mean(axis=1, keepdims=True) / overlaps[0].sum()
         shares = (overlaps / overlaps.sum(axis=2, keepdims=True)).astype(np.float32)
@@ -195,38 +143,113 @@ class DrawnRows:
         return self._probs
 
     def labels(self) -> np.ndarray:
-        if self.is_training and len(self.source.kept) == self.rows:
-            return self.source.point.copy()
-        labels = self._probs.argmax(axis=1)
-        if self.is_training:
-            labels[self.source.kept] = self.source.point
-        return labels
+        return self._probs.argmax(axis=1)
 
     def atoms(self) -> dict[str, np.ndarray]:
         """Each cluster takes, from each draw, the component that holds most of its rows."""
         values = jax.jit(jax.vmap(lambda draw: self.terms.atoms(self._run(draw))))(self.draws)
-        chosen = self.source.overlaps.argmax(axis=1)
+        chosen = self.arrays["overlaps"].argmax(axis=1)
         draws = np.arange(len(chosen))[:, None]
         return {k: np.asarray(v, float)[draws, chosen].mean(axis=0) for k, v in values.items()}
 
     def log_density_at(self, values: np.ndarray) -> np.ndarray:
         return Forecast(*self.mixtures(None, None), np.asarray).log_density(values)
 
+    @cached_property
+    def _posteriors(self) -> Any:
+        family = self.closed.family
+        return family.update(family.prior(self.arrays.get("hyper", {})), self._statistics)
+
+    @cached_property
+    def _statistics(self) -> np.ndarray:
+        return self.arrays["statistics"]
+
     def impute(self, rows: Incomplete, rng: np.random.Generator | None) -> np.ndarray:
-        if self.source.closed is None:
+        if self.closed is None:
             raise ValueError(
-                f"Missing cells of {self.source.name!r} are integrated out, but other sites touch "
+                f"Missing cells of {self.name!r} are integrated out, but other sites touch "
                 "its components, so they have no closed form to fill them by. Use `predictive()`."
             )
-        return self.source.closed.family.impute(self.source.posteriors, rows, rng)
+        return self.closed.family.impute(self._posteriors, rows, rng)
 
     def mixtures(self, x: Any, gate_x: Any) -> tuple[OverDraws, np.ndarray]:
         if x is None and not self.terms.process.is_ready:
             raise ValueError("This mixture depends on covariates, so pass them as `x`.")
 
         def make(draw: Values) -> StickMixture:
-            mixture = self._run(draw).processes[self.source.name]
+            mixture = self._run(draw).processes[self.name]
             mixture = mixture if x is None else mixture.given(x, gate_x=gate_x)
             return StickMixture(mixture.log_weights, mixture.component, validate_args=False)
 
-        return over(make, self.source.forecast_draws), np.arange(self.terms.size)
+        return over(make, self.arrays["forecast_draws"]), np.arange(self.terms.size)
+
+
+class TrainingRows(DrawnRows):
+    """
+    The rows that were sampled. Their best partition defines the clusters.
+
+    :param kept: the places of the rows that are not masked.
+    :param samples: the draws by chain, and ``labels`` likewise if the run kept them.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        name: str,
+        kept: np.ndarray,
+        samples: Values,
+        labels: Array,
+        closed: Any,
+    ) -> None:
+        latents = {site: samples[site] for site in structure.shapes if site in samples}
+        draws, self._labels = thinned((latents, labels), len(kept))
+        arrays = {
+            "draws": draws,
+            "forecast_draws": thinned(latents, 1),  # their cost does not depend on the rows
+            "counts": samples[f"{name}/num_clusters"],
+            "units": fingerprint(structure.run.processes[name]),
+        }
+        super().__init__(structure, name, arrays, closed)
+        components, self.kept = self.drawn[0][:, kept], kept
+        self.point = PartitionDraws(components if labels is None else self._labels).best()
+        shape = self.terms.size, self.point.max() + 1
+        # For each draw, the rows that each component shares with each cluster.
+        arrays["overlaps"] = np.array(
+            [
+                np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
+                for cells in components * shape[1] + self.point
+            ]
+        )
+        arrays["sizes"] = np.bincount(self.point).astype(float)
+        if closed is not None:
+            arrays["hyper"] = {
+                key: draws[site].mean(axis=0, dtype=float) for key, site in closed.hyper.items()
+            }
+
+    def condense(self) -> dict[str, Any]:
+        return self.arrays | ({} if self.closed is None else {"statistics": self._statistics})
+
+    @cached_property
+    def _statistics(self) -> np.ndarray:
+        """Each cluster's, with missing cells filled in at the mean of the hyperparameters."""
+        rows, hyper = self.closed.rows, self.arrays["hyper"]
+        family, clusters = rows.family, np.arange(self.point.max() + 1)
+        members = [rows.take(np.flatnonzero(self.point == cluster)) for cluster in clusters]
+
+        def statistics(own: Rows, natural: np.ndarray) -> np.ndarray:
+            return own.numpy_sweep(natural[None], np.zeros(1)).statistics[0]
+
+        natural = np.tile(family.natural(family.prior(hyper)), (len(clusters), 1))
+        for _ in range(1 if rows.is_linear else 30):
+            totals = np.array(list(map(statistics, members, natural)))
+            natural = expectations(family, hyper, totals)[0]
+        return totals
+
+    def partitions(self) -> np.ndarray:
+        is_whole = self._labels is not None and len(self.kept) == self.rows
+        return self._labels if is_whole else super().partitions()
+
+    def labels(self) -> np.ndarray:
+        labels = np.empty(self.rows, int) if len(self.kept) == self.rows else super().labels()
+        labels[self.kept] = self.point
+        return labels

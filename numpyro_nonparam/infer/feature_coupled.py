@@ -10,10 +10,13 @@ from numpyro_nonparam.allocations.mixture import stick_posterior
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings
 from numpyro_nonparam.infer.factors import Fitted
+from numpyro_nonparam.infer.feature_form import NotLinear
 from numpyro_nonparam.infer.feature_gradient import RelaxedFeatureBlock
+from numpyro_nonparam.infer.feature_linear import LinearFeatureBlock
 from numpyro_nonparam.infer.feature_sites import FeatureSites
 from numpyro_nonparam.infer.gradient_block import GradientBlock
 from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.processes import DPMixture
 from numpyro_nonparam.processes.messages import Capacities
 
 
@@ -64,3 +67,20 @@ class CoupledBlock(Block):
         on = summaries[self.features.name].probs > 0.5
         z = np.pad(1.0 * on, ((0, 0), (0, self.features.size - on.shape[1])))
         return summaries | self._given(z.reshape(self.features.shape), {}).summaries(fitted, params)
+
+
+def feature_block(structure: Structure, name: str) -> Block:
+    """The quickest block that is valid for an IBP."""
+    features, processes = FeatureSites(structure, name), structure.run.processes
+    tied = [n for n in processes if n != features.name and f"{n}/sticks" in features.connected]
+    if others := [n for n in tied if not isinstance(processes[n], DPMixture)]:
+        raise ValueError(
+            f"{features.name!r} and {others[0]!r} share latent values or data, which an IBP can do "
+            "only with a DPMixture."
+        )
+    if tied:
+        return CoupledBlock(features, tied)
+    try:
+        return LinearFeatureBlock(features)
+    except NotLinear as obstacle:
+        return RelaxedFeatureBlock(features, str(obstacle))

@@ -8,20 +8,13 @@ import jax
 import numpy as np
 
 from numpyro_nonparam.infer.block import Block, Settings
-from numpyro_nonparam.infer.conjugate_mixture import ConjugateMixture
 from numpyro_nonparam.infer.factors import Factor, Fitted
-from numpyro_nonparam.infer.feature_coupled import CoupledBlock
-from numpyro_nonparam.infer.feature_form import NotLinear
-from numpyro_nonparam.infer.feature_gradient import RelaxedFeatureBlock
-from numpyro_nonparam.infer.feature_linear import LinearFeatureBlock
 from numpyro_nonparam.infer.feature_sites import FeatureSites, vector_sites
 from numpyro_nonparam.infer.gradient_block import GradientBlock
+from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.processes import DPMixture
 from numpyro_nonparam.processes.ibp import Buffet
-
-CLOSED_FORMS: dict[type, Callable[[Structure, str], Any]] = {DPMixture: ConjugateMixture}
-"""The block to try first for each kind of process. Its ``obstacle()`` says if it is invalid."""
 
 
 class Fit(NamedTuple):
@@ -45,13 +38,12 @@ class Plan:
             for name, process in processes.items()
             if isinstance(process, Buffet) and vector_sites(structure, name)
         ]
-        self.blocks += map(_feature_block, self.features)
-        taken = {site for block in self.blocks for site in block.sites}
-        for name, process in processes.items():
-            if isinstance(process, Buffet) or f"{name}/sticks" in taken:
+        # Features come first, because their blocks take in the mixtures that are tied to them.
+        others = [name for name, process in processes.items() if not isinstance(process, Buffet)]
+        for name in [features.name for features in self.features] + others:
+            if any(f"{name}/sticks" in block.sites for block in self.blocks):
                 continue
-            kind = next(kind for kind in type(process).__mro__ if kind in CLOSED_FORMS)
-            block = CLOSED_FORMS[kind](structure, name)
+            block = kind_of(structure, name).block(structure, name)
             if obstacle := block.obstacle():
                 obstacles[name] = obstacle
             else:
@@ -81,22 +73,6 @@ class Plan:
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
         fitted = jax.tree.map(lambda array: np.asarray(array, float), fitted)
         return {k: v for block in self.blocks for k, v in block.summaries(fitted, params).items()}
-
-
-def _feature_block(features: FeatureSites) -> Block:
-    processes = features.structure.run.processes
-    tied = [n for n in processes if n != features.name and f"{n}/sticks" in features.connected]
-    if others := [name for name in tied if not isinstance(processes[name], DPMixture)]:
-        raise ValueError(
-            f"{features.name!r} and {others[0]!r} share latent values or data, which an IBP can do "
-            "only with a DPMixture."
-        )
-    if tied:
-        return CoupledBlock(features, tied)
-    try:
-        return LinearFeatureBlock(features)
-    except NotLinear as obstacle:
-        return RelaxedFeatureBlock(features, str(obstacle))
 
 
 def seeded(rng_key: Any) -> np.random.Generator:

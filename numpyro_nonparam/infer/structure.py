@@ -150,6 +150,9 @@ def _density_inputs(run: Run, name: str) -> Any:
         if process.family is not None and not use.wrappers:
             return data, jax.tree.leaves(use.mixture.component)
         return data, use.log_likelihoods()
+    if hasattr(unwrap(site["fn"]), "density_inputs"):
+        # A process whose density is dear to trace, or takes sparse data, lists what it reads.
+        return unwrap(site["fn"]).density_inputs(site["value"]), site["scale"], masks(site["fn"])
     if type(unwrap(site["fn"])).__module__.startswith(
         ("numpyro_nonparam.distributions", "numpyro_nonparam.families")
     ):

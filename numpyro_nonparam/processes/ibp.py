@@ -15,8 +15,8 @@ from numpyro_nonparam.distributions import LogitBeta
 from numpyro_nonparam.distributions.util import check_size
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.sticks import log_running_product
+from numpyro_nonparam.processes.arguments import check_number, positive_prior
 from numpyro_nonparam.processes.messages import announce, component_plate
-from numpyro_nonparam.processes.mixture import _check_number, _positive
 from numpyro_nonparam.truncation import features_needed
 
 # The size of an uncapped process, until inference asks for another.
@@ -101,13 +101,13 @@ class IBP(Distribution):
             truncation = check_size("truncation", truncation)
         is_prior = hasattr(concentration, "log_prob")
         if not is_prior:
-            _check_number("concentration", concentration, "positive", lambda a: 0 < a < jnp.inf)
+            check_number("concentration", concentration, "positive", lambda a: 0 < a < jnp.inf)
 
         buffet = Buffet(truncation, rows=self)
         buffet.size = announce(buffet, name, "sticks", truncation or _default_size(concentration))
         self.plate = component_plate(f"{name}/features", buffet.size, f"IBP({name!r})")
         if is_prior:
-            concentration = numpyro.sample(f"{name}/concentration", _positive(concentration))
+            concentration = numpyro.sample(f"{name}/concentration", positive_prior(concentration))
         buffet.concentration = concentration
         sticks = LogitBeta(concentration, 1.0, validate_args=False).expand([buffet.size])
         self.log_chances = log_running_product(numpyro.sample(f"{name}/sticks", sticks.to_event(1)))

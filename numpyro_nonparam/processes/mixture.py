@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro import handlers
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import Distribution
 
 from numpyro_nonparam.allocations.mixture import stick_prior
 from numpyro_nonparam.distributions.tfp import as_numpyro
@@ -20,6 +20,7 @@ from numpyro_nonparam.families import Family
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.inputs import as_covariates
 from numpyro_nonparam.ops.sticks import log_stick_weights
+from numpyro_nonparam.processes.arguments import check_number, positive_prior
 from numpyro_nonparam.processes.conditional import NeedsCovariates, PerRow, RowMixture
 from numpyro_nonparam.processes.gate import Gate
 from numpyro_nonparam.processes.messages import announce, component_plate
@@ -96,9 +97,9 @@ class DPMixture(RowMixture):
             )
         self.family = component if isinstance(component, Family) else None
         self.truncation, self.symmetric = truncation, _is_symmetric(prior, discount, truncation)
-        _check_number("discount", discount, "at least 0 and under 1", lambda d: 0 <= d < 1)
+        check_number("discount", discount, "at least 0 and under 1", lambda d: 0 <= d < 1)
         if not hasattr(concentration, "log_prob"):
-            _check_number("concentration", concentration, "positive", lambda a: 0 < a < np.inf)
+            check_number("concentration", concentration, "positive", lambda a: 0 < a < np.inf)
 
         if gate is not None and not (
             isinstance(gate, Gate) and _is_default(concentration, discount, prior)
@@ -111,7 +112,7 @@ class DPMixture(RowMixture):
         size = announce(self, name, "sticks", truncation or _default_size(concentration, discount))
         plate = component_plate(f"{name}/components", size, f"DPMixture({name!r})")
         if hasattr(concentration, "log_prob"):
-            concentration = numpyro.sample(f"{name}/concentration", _positive(concentration))
+            concentration = numpyro.sample(f"{name}/concentration", positive_prior(concentration))
         self.concentration, self.discount, self.gate, self.origin = (
             concentration,
             discount,
@@ -227,21 +228,6 @@ def _function_covariates(x: Any) -> Array:
         if isinstance(checked, np.ndarray) and np.asarray(x).dtype.kind in "iu"
         else checked
     )
-
-
-def _check_number(name: str, value: Any, requirement: str, holds: Callable[[float], bool]) -> None:
-    if np.ndim(value) or not (isinstance(value, jax.core.Tracer) or holds(float(value))):
-        raise ValueError(f"`{name}` must be one number, {requirement}; got {value}.")
-
-
-def _positive(prior: Any) -> Distribution:
-    prior = as_numpyro(prior)
-    if prior.shape() or prior.support is constraints.real or prior.support.is_discrete:
-        raise ValueError(
-            "The prior of `concentration` must be over one positive real number, such as "
-            f"`dist.Gamma(1.0, 1.0)`; got {type(prior).__name__} with shape {prior.shape()}."
-        )
-    return prior
 
 
 def _checked_result(component: Any, size: int) -> Distribution:
