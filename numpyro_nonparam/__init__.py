@@ -5,7 +5,7 @@ from numpyro_nonparam import distributions, families, models, plugin, truncation
 from numpyro_nonparam.distributions import GEM, RelaxedBernoulli, StickBreaking
 from numpyro_nonparam.infer import AutoIBPGuide, AutoStickGuide, CRPGibbs, StickVI
 from numpyro_nonparam.posterior import Posterior
-from numpyro_nonparam.processes import IBP, DPMixture, Gate
+from numpyro_nonparam.processes import IBP, DPMixture, Gate, remember
 
 __all__ = [
     "GEM",
@@ -23,6 +23,7 @@ __all__ = [
     "families",
     "models",
     "plugin",
+    "remember",
     "truncation",
 ]
 

@@ -37,5 +37,7 @@ def _home(name: str, value: Any) -> str:
         return "numpyro.infer.reparam"
     if name.startswith("Auto"):
         return "numpyro.infer.autoguide"
+    if name == "remember":
+        return CONTRIB
     subpackage = getattr(value, "__module__", "").removeprefix("numpyro_nonparam.").split(".")[0]
     return _HOMES.get(subpackage, CONTRIB)

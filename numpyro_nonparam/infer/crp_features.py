@@ -139,7 +139,10 @@ class FeaturePart(Part):
         starts[self.loadings] = self.block._as_site(moments(flat[every, places]), self.size)
         fractions = np.minimum(chances / np.append(1, chances[:-1]), 1 - 1e-9)
         logits = np.pad(np.log(fractions / (1 - fractions)), (0, self.size - size))
-        starts[self.sticks] = np.stack([logits, np.ones(self.size)])
+        # A logit's variance is about 1 / successes + 1 / failures.
+        successes, failures = self.rows * chances, -self.rows * np.diff(chances, prepend=1)
+        errors = np.sqrt(1 / (successes + 1) + 1 / (failures + 1))
+        starts[self.sticks] = np.stack([logits, np.pad(errors, (0, self.size - size))])
         starts[self.block.features.listed] = 1.0 * (np.arange(self.size) < size)
         return Summarized(features_from_draws(reported, self.name, starts), lambda: starts)
 

@@ -146,11 +146,18 @@ class DrawnRows:
         return self._probs.argmax(axis=1)
 
     def atoms(self) -> dict[str, np.ndarray]:
+        return {name: draws.mean(axis=0) for name, draws in self._atom_draws.items()}
+
+    def atom_draws(self) -> dict[str, np.ndarray]:
+        return self._atom_draws
+
+    @cached_property
+    def _atom_draws(self) -> dict[str, np.ndarray]:
         """Each cluster takes, from each draw, the component that holds most of its rows."""
         values = jax.jit(jax.vmap(lambda draw: self.terms.atoms(self._run(draw))))(self.draws)
         chosen = self.arrays["overlaps"].argmax(axis=1)
         draws = np.arange(len(chosen))[:, None]
-        return {k: np.asarray(v, float)[draws, chosen].mean(axis=0) for k, v in values.items()}
+        return {k: np.asarray(v, float)[draws, chosen] for k, v in values.items()}
 
     def log_density_at(self, values: np.ndarray) -> np.ndarray:
         return Forecast(*self.mixtures(None, None), np.asarray).log_density(values)

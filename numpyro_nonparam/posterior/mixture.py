@@ -12,8 +12,10 @@ import scipy.sparse
 from numpyro_nonparam.families.base import Family, Incomplete
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.inputs import as_numbers
+from numpyro_nonparam.posterior.estimates import atom_columns, shares
 from numpyro_nonparam.posterior.forecast import Forecast, OverDraws
 from numpyro_nonparam.posterior.modes import shared_modes
+from numpyro_nonparam.posterior.summary import Summary, Table
 
 _IMPUTE_ROWS = 4096
 
@@ -28,6 +30,9 @@ class RowScores(Protocol):
     """What a summary needs from a fit, for the components in use and in their order."""
 
     def atoms(self) -> dict[str, np.ndarray]: ...
+
+    def atom_draws(self) -> dict[str, np.ndarray]:
+        """Posterior draws of the same, along a new leading axis."""
 
     def probs(self) -> np.ndarray: ...
 
@@ -56,7 +61,7 @@ class Observed(NamedTuple):
     is_transformed: bool = False
 
 
-class MixtureSummary:
+class MixtureSummary(Summary):
     """
     The clusters of a mixture that are in use, largest first. Results for rows are computed when
     first read. They follow the observed rows in order, site after site if there are several. After
@@ -66,6 +71,9 @@ class MixtureSummary:
     :ivar family: the components' family, if they have one.
     """
 
+    noun = "cluster"
+    stored: tuple[str, ...] = ("weights", "atoms", "family")
+
     def __init__(
         self,
         weights: np.ndarray,
@@ -73,11 +81,14 @@ class MixtureSummary:
         family: Family | None,
         observed: Callable[[], Observed],
         joined: np.ndarray | None = None,
+        counts: np.ndarray | None = None,
     ) -> None:
         """
         :param joined: which components make up each cluster, if not one each: ``(K, clusters)``.
+        :param counts: the training rows in each component, if ``weights`` are not those.
         """
         self._shares = weights / weights.sum()
+        self._counts = weights if counts is None else counts
         self.weights = self._shares if joined is None else self._shares @ joined
         self.family, self._scores, self._read, self._joined = family, scores, observed, joined
 
@@ -111,7 +122,9 @@ class MixtureSummary:
         Posterior estimates of the clusters' parameters, in the user's units, cluster first. A
         joined cluster has its components' mean, with the spread of ``loc`` added to its covariance.
         """
-        atoms = self._scores.atoms()
+        return self._pooled(self._scores.atoms())
+
+    def _pooled(self, atoms: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         if self._joined is None:
             return atoms
         portions = self._joined.T * self._shares / self.weights[:, None]
@@ -218,7 +231,20 @@ class MixtureSummary:
         )
         joined = 1.0 * (tops[:, None] == np.unique(tops))
         joined = joined[:, np.argsort(-self._shares @ joined, kind="stable")]
-        return MixtureSummary(self._shares, self._scores, self.family, self._read, joined)
+        return MixtureSummary(
+            self._shares, self._scores, self.family, self._read, joined, self._counts
+        )
+
+    def table(self) -> Table:
+        """Each cluster's weight and parameters, with their intervals."""
+        draws, counts = self._scores.atom_draws(), self._counts
+        if self._joined is not None:
+            each = zip(*draws.values(), strict=True)
+            pooled = [self._pooled(dict(zip(draws, draw, strict=True))) for draw in each]
+            draws = {name: np.array([draw[name] for draw in pooled]) for name in draws}
+            counts = counts @ self._joined
+        weights = shares(counts)._replace(mean=self.weights)
+        return {"weight": weights} | atom_columns(self.atoms, draws, self.family)
 
     def __repr__(self) -> str:
         family = f", family={self.family}" if self.family else ""

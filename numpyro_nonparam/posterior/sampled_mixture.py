@@ -28,6 +28,8 @@ class SampledMixture(MixtureSummary):
         tiny clusters that differ from draw to draw, so its mode can be above ``num_clusters``.
     """
 
+    stored = (*MixtureSummary.stored, "num_clusters_probs")
+
     def __init__(
         self,
         weights: np.ndarray,

@@ -3,12 +3,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 INTERVAL = 0.9
 """The posterior probability of the central intervals in a summary's table."""
+ENDS = (1 - INTERVAL) / 2, (1 + INTERVAL) / 2
 
 
 class Estimate(NamedTuple):
@@ -20,7 +21,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def from_draws(cls, draws: np.ndarray) -> "Estimate":
-        low, high = np.quantile(draws, [(1 - INTERVAL) / 2, (1 + INTERVAL) / 2], axis=0)
+        low, high = np.quantile(draws, ENDS, axis=0)
         return cls(np.mean(draws, axis=0), low, high)
 
 
@@ -41,3 +42,18 @@ class Summary(ABC):
     @abstractmethod
     def table(self) -> Table:
         """The columns of a short table with a row for each component, in the user's units."""
+
+    @classmethod
+    def restored(cls, attributes: dict[str, Any], table: Table) -> Self:
+        """A summary of no rows, from its :attr:`stored` attributes."""
+        summary = cls.__new__(cls)
+        vars(summary).update(attributes, table=lambda: table, _is_restored=True)
+        return summary
+
+    def __getattr__(self, name: str) -> Any:
+        if "_is_restored" in vars(self) and not name.startswith(("__", "_repr_", "_ipython_")):
+            raise AttributeError(
+                f"A loaded posterior holds no rows, so its summary has only {list(self.stored)}. "
+                "For the rest, give it some: `post.on(y)`."
+            )
+        return object.__getattribute__(self, name)

@@ -3,6 +3,7 @@
 
 from numpyro_nonparam.processes.gate import Gate
 from numpyro_nonparam.processes.ibp import IBP
+from numpyro_nonparam.processes.messages import remember
 from numpyro_nonparam.processes.mixture import DPMixture
 
-__all__ = ["IBP", "DPMixture", "Gate"]
+__all__ = ["IBP", "DPMixture", "Gate", "remember"]

@@ -2,10 +2,12 @@
 """How a process talks to inference, through NumPyro's handler stack."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpyro
 from numpyro.primitives import Messenger, apply_stack
+
+T = TypeVar("T")
 
 
 def announce(process: Any, name: str, site: str, size: int) -> int:
@@ -17,17 +19,27 @@ def announce(process: Any, name: str, site: str, size: int) -> int:
 
     :param size: the number of components unless a :class:`Capacities` handler says otherwise.
     """
-    message: dict[str, Any] = {
-        "type": "process",
-        "name": f"{name}/{site}",
-        "process": process,
-        "size": size,
-        "fn": lambda: message.pop("name"),
-        "args": (),
-        "kwargs": {},
-        "value": None,
-    }
-    return apply_stack(message)["size"]
+    return _send(type="process", name=f"{name}/{site}", process=process, size=size)["size"]
+
+
+def remember(name: str, constants: T) -> T:
+    """
+    Mark constants that were computed from the training data, so that :meth:`Posterior.save` keeps
+    them. Processes do this for their families. Call it inside the model.
+
+    :param name: unique within the model.
+    :param constants: a family; or NumPy arrays, numbers and text, in tuples, lists and dicts.
+    :return: ``constants``; or, in the model of a loaded posterior, the saved ones.
+
+    >>> remember("centre", 3.5)
+    3.5
+    """
+    return _send(type="constants", name=name, constants=constants)["constants"]
+
+
+def _send(**message: Any) -> dict[str, Any]:
+    message |= {"fn": lambda: message.pop("name"), "args": (), "kwargs": {}, "value": None}
+    return apply_stack(message)
 
 
 def announced_name(message: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The Dirichlet-process mixture."""
 
+import copy
 import numbers
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +24,7 @@ from numpyro_nonparam.ops.sticks import log_stick_weights
 from numpyro_nonparam.processes.arguments import check_number, positive_prior
 from numpyro_nonparam.processes.conditional import NeedsCovariates, PerRow, RowMixture
 from numpyro_nonparam.processes.gate import Gate
-from numpyro_nonparam.processes.messages import announce, component_plate
+from numpyro_nonparam.processes.messages import announce, component_plate, remember
 from numpyro_nonparam.truncation import components_needed, tail_mass
 
 # The size of an uncapped mixture, until inference asks for another. Data often hold more clusters
@@ -95,7 +96,9 @@ class DPMixture(RowMixture):
                 "`component` must be a family, such as `families.Gaussian.from_data(y)`, a "
                 f"function of no arguments, or a distribution; got {component!r}."
             )
-        self.family = component if isinstance(component, Family) else None
+        if isinstance(component, Family):
+            component = remember(f"{name}/family", component)
+        self.family: Any = component if isinstance(component, Family) else None
         self.truncation, self.symmetric = truncation, _is_symmetric(prior, discount, truncation)
         check_number("discount", discount, "at least 0 and under 1", lambda d: 0 <= d < 1)
         if not hasattr(concentration, "log_prob"):
@@ -108,6 +111,10 @@ class DPMixture(RowMixture):
                 "`gate` must be a `Gate`. It replaces the prior on the weights, so leave out "
                 "`concentration`, `discount` and `prior`."
             )
+
+        if gate is not None:
+            gate = copy.copy(gate)
+            gate.inputs = remember(f"{name}/gate", gate.inputs)
 
         size = announce(self, name, "sticks", truncation or _default_size(concentration, discount))
         plate = component_plate(f"{name}/components", size, f"DPMixture({name!r})")
