@@ -56,11 +56,15 @@ class SampledRows:
         self.vectors = loc + scale * np.concatenate([noise, -noise])
 
     def atoms(self) -> dict[str, np.ndarray]:
+        return {name: draws.mean(axis=0) for name, draws in self._atom_draws.items()}
+
+    def atom_draws(self) -> dict[str, np.ndarray]:
+        return self._atom_draws
+
+    @cached_property
+    def _atom_draws(self) -> dict[str, np.ndarray]:
         draws = jax.jit(jax.vmap(lambda v: self.mixture.atoms(self.joint.run(v)[0])))(self.vectors)
-        return {
-            name: np.asarray(value, float)[:, self.order].mean(axis=0)
-            for name, value in draws.items()
-        }
+        return {name: np.asarray(value, float)[:, self.order] for name, value in draws.items()}
 
     @cached_property
     def _rows(self) -> tuple[np.ndarray, np.ndarray]:
