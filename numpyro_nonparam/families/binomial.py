@@ -11,6 +11,7 @@ from numpyro_nonparam.families.cells import Cells, against_atoms
 from numpyro_nonparam.families.proportions import ProportionFamily
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.inputs import as_covariates, as_parameter, count_faults, refuse
+from numpyro_nonparam.ops.samples import from_sample
 
 
 class Binomial(ProportionFamily):
@@ -45,6 +46,7 @@ class Binomial(ProportionFamily):
         self.concentration, self.sizes = pairs.ravel(), (2,) * self.size
 
     @classmethod
+    @from_sample("y", "total_count")
     def from_data(cls, y: Any, total_count: Any) -> Self:
         """
         A prior worth two trials, whose mean is each column's overall share of successes.

@@ -13,9 +13,15 @@ from numpyro_nonparam.families.base import Incomplete
 from numpyro_nonparam.families.cells import Cells
 from numpyro_nonparam.families.proportions import ProportionFamily, log_proportions
 from numpyro_nonparam.ops.arrays import Array, namespace
-from numpyro_nonparam.ops.inputs import as_parameter, column_names, factorize, select_columns
-
-_MOST_LEVELS = 1000
+from numpyro_nonparam.ops.inputs import (
+    as_parameter,
+    column_names,
+    columns_of,
+    factorize,
+    row_number,
+    select_columns,
+)
+from numpyro_nonparam.ops.samples import MOST_LEVELS, from_sample
 
 
 class Categorical(ProportionFamily):
@@ -40,6 +46,7 @@ class Categorical(ProportionFamily):
         self.levels = (tuple(range(self.sizes[0])),) * self.size
 
     @classmethod
+    @from_sample("y", levels=True)
     def from_data(cls, y: Any) -> Self:
         """A prior worth a row for each level, centred on the levels' overall shares."""
         family, levels = cls.__new__(cls), []
@@ -47,10 +54,10 @@ class Categorical(ProportionFamily):
         if len(shape) not in (1, 2) or 0 in shape:
             raise ValueError(f"`y` must be a vector or a table with rows; its shape is {shape}.")
         family.event_shape = shape[1:]
-        for index, column in enumerate(_columns(y)):
+        for index, column in enumerate(columns_of(y)):
             declared = getattr(getattr(column, "dtype", None), "categories", None)
             found = list(factorize(column)[0] if declared is None else declared)
-            if not 0 < len(found) <= _MOST_LEVELS or len(found) > max(20, shape[0] / 2):
+            if not 0 < len(found) <= MOST_LEVELS or len(found) > max(20, shape[0] / 2):
                 raise ValueError(
                     f"Column {(family.columns or range(family.size))[index]!r} of `y` has "
                     f"{len(found)} levels in {shape[0]} rows, so it is empty or an identifier and "
@@ -73,7 +80,7 @@ class Categorical(ProportionFamily):
     def check(self, data: Any, name: str) -> np.ndarray:
         data = select_columns(data, self.columns, name)
         if np.shape(data)[1:] == self.event_shape and not all(map(_are_numbers, self.levels)):
-            columns = [self._coded(i, column, name) for i, column in enumerate(_columns(data))]
+            columns = [self._coded(i, column, name) for i, column in enumerate(columns_of(data))]
             data = np.column_stack(columns).reshape(-1, *self.event_shape)
         return super().check(data, name)
 
@@ -85,7 +92,7 @@ class Categorical(ProportionFamily):
             label = (self.columns or range(self.size))[index]
             raise ValueError(
                 f"`{name}` holds {unknown[0]!r} at row "
-                f"{np.argmax(inverse == found.index(unknown[0]))}, "
+                f"{row_number(np.argmax(inverse == found.index(unknown[0])))}, "
                 f"column {label!r}, which is not one of its levels, {list(known)}."
             )
         return np.array([known.get(level, level) for level in found] + [np.nan], float)[inverse]
@@ -159,12 +166,3 @@ class _Levels(Distribution):
 
 def _are_numbers(levels: Any) -> bool:
     return all(isinstance(level, numbers.Real | np.bool_) for level in levels)
-
-
-def _columns(data: Any) -> list[Any]:
-    if hasattr(data, "columns"):
-        return [column for _, column in data.items()]
-    if hasattr(data, "isna"):
-        return [data]
-    table = np.asarray(data, dtype=object if isinstance(data, list | tuple) else None)
-    return list(table.reshape(len(table), -1).T)

@@ -11,6 +11,7 @@ from numpyro_nonparam.families.base import Incomplete
 from numpyro_nonparam.families.cells import Cells
 from numpyro_nonparam.families.rates import Gamma, RateFamily
 from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.samples import from_sample
 
 
 class Exponential(RateFamily):
@@ -26,6 +27,7 @@ class Exponential(RateFamily):
     censors = True
 
     @classmethod
+    @from_sample("y")
     def from_data(cls, y: Any) -> Self:
         """A broad prior around the reciprocal of each column's typical time, in any units."""
         family = cls.__new__(cls)

@@ -13,6 +13,7 @@ from numpyro_nonparam.families.real import RealFamily, one_number
 from numpyro_nonparam.families.real_sites import NormalWishart, RealAtoms, RealComponent
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.inputs import as_parameter
+from numpyro_nonparam.ops.samples import from_sample
 
 
 class Gaussian(RealFamily):
@@ -58,6 +59,7 @@ class Gaussian(RealFamily):
         self.fixed = NormalWishart(np.zeros(loc.size), mean_precision, df, root)
 
     @classmethod
+    @from_sample("y")
     def from_data(cls, y: Any, *, covariance: str | Array = "full") -> Self:
         r"""
         A prior for data like ``y``, whatever its units.

@@ -17,7 +17,8 @@ from numpyro_nonparam.families.binomial import Binomial
 from numpyro_nonparam.families.cells import against_atoms
 from numpyro_nonparam.families.proportions import ProportionFamily, log_proportions, log_rising
 from numpyro_nonparam.ops.arrays import Array, namespace
-from numpyro_nonparam.ops.inputs import as_parameter, count_faults
+from numpyro_nonparam.ops.inputs import as_parameter, count_faults, row_number
+from numpyro_nonparam.ops.samples import from_sample
 
 _DIRECTIONS = 24
 
@@ -44,6 +45,7 @@ class Multinomial(ProportionFamily):
         self.total_count = int(total_count)
 
     @classmethod
+    @from_sample("y")
     def from_data(cls, y: Any) -> Self:
         """A prior centred on the columns' overall shares, worth half a count for each column."""
         family = cls.__new__(cls)
@@ -72,8 +74,8 @@ class Multinomial(ProportionFamily):
         if (bad := bad | ~np.isfinite(matrix.data)).any():
             at, (rows, columns) = bad.argmax(), matrix.tocoo().coords
             raise ValueError(
-                f"`{name}` holds {matrix.data[at]} at row {rows[at]}, column {columns[at]}, "
-                f"{problem}."
+                f"`{name}` holds {matrix.data[at]} at row {row_number(rows[at])}, "
+                f"column {columns[at]}, {problem}."
             )
         return matrix
 

@@ -12,6 +12,7 @@ from numpyro_nonparam.families.cells import Cells, against_atoms
 from numpyro_nonparam.families.rates import Gamma, RateFamily
 from numpyro_nonparam.ops.arrays import Array, log_factorial
 from numpyro_nonparam.ops.inputs import as_covariates, count_faults, refuse
+from numpyro_nonparam.ops.samples import from_sample
 
 
 class Poisson(RateFamily):
@@ -27,6 +28,7 @@ class Poisson(RateFamily):
     takes_covariates = True
 
     @classmethod
+    @from_sample("y", "exposure")
     def from_data(cls, y: Any, *, exposure: Any = None) -> Self:
         """A broad prior whose mean is each column's overall rate."""
         family = cls.__new__(cls)

@@ -14,6 +14,7 @@ from numpyro_nonparam.families.concatenated import Concatenated
 from numpyro_nonparam.families.gaussian import Gaussian
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.inputs import column_names, select_columns
+from numpyro_nonparam.ops.samples import from_sample
 
 
 class Product(Family):
@@ -58,6 +59,7 @@ class Product(Family):
         )
 
     @classmethod
+    @from_sample("frame", levels=True)
     def from_data(cls, frame: Any, *, real: Any = Gaussian) -> Self:
         """
         A family for each column of a data frame, chosen by its dtype. Print the result to see

@@ -17,6 +17,7 @@ from numpyro_nonparam.families.real import RealFamily, positive_definite
 from numpyro_nonparam.families.real_sites import NormalWishart, RealAtoms, RealComponent
 from numpyro_nonparam.ops.arrays import Array, invert_lower, namespace
 from numpyro_nonparam.ops.inputs import as_parameter
+from numpyro_nonparam.ops.samples import from_sample
 
 
 class LinearRegression(RealFamily):
@@ -51,6 +52,7 @@ class LinearRegression(RealFamily):
         self.fixed = NormalWishart(loc, namespace(precision).linalg.cholesky(precision), df, root)
 
     @classmethod
+    @from_sample("y", "x")
     def from_data(cls, x: Any, y: Any) -> Self:
         """
         A prior for regressions of data like ``y`` on covariates like ``x``, whatever their units.

@@ -3,24 +3,34 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpyro.util import find_stack_level
 
+from numpyro_nonparam.engine.checkpoint import Checkpoint
+from numpyro_nonparam.engine.devices import Devices
 from numpyro_nonparam.engine.progress import Progress, Stopping
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.truncation import TruncationWarning
+
+Mode = Literal["batches", "processes", "checkpoint", "update"]
 
 
 class Settings(NamedTuple):
     """
     :param may_grow: whether uncapped processes may take more components than the model gives them.
+    :param devices: the local devices to share passes among. ``None`` is all of them.
+    :param checkpoint: where the block saves its steps, and finds those of an interrupted fit.
+    :param earlier: the starts of a fit to earlier rows, by site, if this fit continues it.
     """
 
     rng: np.random.Generator
     stopping: Stopping
     may_grow: bool
+    devices: Devices | None = None
+    checkpoint: Checkpoint = Checkpoint()
+    earlier: dict[str, np.ndarray] | None = None
 
 
 class BlockFit(NamedTuple):
@@ -40,6 +50,12 @@ class Block(ABC):
     """The guide's factor at each of its latent sites."""
     method: str
     """How the block is fitted, and why, for :meth:`AutoStickGuide.explain`."""
+    modes: frozenset[Mode] = frozenset()
+    """
+    What it can do beyond one fit to rows in memory: read :class:`Batches`, add up the rows of
+    several processes, use ``Settings.checkpoint``, and continue ``Settings.earlier``. The rest is
+    refused before the fit begins.
+    """
 
     def obstacle(self) -> str | None:
         """Why this block would fit some other model than the user's, if it would."""

@@ -7,14 +7,27 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from numpyro_nonparam.infer.block import Block, Settings
+from numpyro_nonparam.infer.block import Block, Mode, Settings
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.feature_sites import FeatureSites, vector_sites
 from numpyro_nonparam.infer.gradient_block import GradientBlock
 from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.ops import distributed
+from numpyro_nonparam.ops.batches import is_mapped, lazily
+from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.processes import DPMixture
 from numpyro_nonparam.processes.ibp import Buffet
+
+_REFUSALS: dict[Mode, str] = {
+    "batches": "needs all its rows in memory, so it cannot read `Batches`",
+    "processes": (
+        "cannot be spread over the processes of `jax.distributed` (to fit this process's rows as "
+        "if they were all, use `numpyro_nonparam.alone()`)"
+    ),
+    "checkpoint": "cannot be resumed, so leave out `checkpoint`",
+    "update": "cannot be continued with new rows, so fit all the rows again",
+}
 
 
 class Fit(NamedTuple):
@@ -29,7 +42,22 @@ class Plan:
     """Each process with a valid closed form is a block. All the rest is one block more."""
 
     def __init__(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> None:
-        self.structure = structure = Structure(model, args, kwargs)
+        given = [*args, *kwargs.values()]
+        lazy = list(map(lazily, given))
+        if any(own is not other for own, other in zip(given, lazy, strict=True)):
+            named = dict(zip(kwargs, lazy[len(args) :], strict=True))
+            try:
+                self._divide(Structure(model, tuple(lazy[: len(args)]), named))
+                return
+            except (AttributeError, TypeError, ValueError) as error:
+                # The model computes with its large arrays, or its fit needs them whole.
+                for array in filter(is_mapped, given):
+                    reason = f"This model cannot read it in pieces: {error}"
+                    refuse_large("The mapped array, loaded,", array.shape, 8, reason)
+        self._divide(Structure(model, args, kwargs))
+
+    def _divide(self, structure: Structure) -> None:
+        self.structure = structure
         _refuse_unfittable(structure)
         self.blocks: list[Block] = []
         processes, obstacles = structure.run.processes, {}
@@ -54,10 +82,23 @@ class Plan:
         self.factors: dict[str, Factor] = {}
         for block in self.blocks:
             self.factors |= block.factors
+        self.require("batches", [b for b in self.blocks if b.sites & structure.streamed])
+
+    def require(self, mode: Mode, blocks: list[Block] | None = None) -> None:
+        """Refuse a mode that any of the blocks lacks."""
+        for block in self.blocks if blocks is None else blocks:
+            if mode not in block.modes:
+                site = next(iter(block.factors), min(block.sites))
+                raise ValueError(f"The fit of {site!r} ({block.method}) {_REFUSALS[mode]}.")
 
     def fit(self, settings: Settings) -> Fit:
+        if not settings.may_grow:
+            distributed.refuse_shares("Stock SVI")
         # The blocks are independent, so their bounds add. A finished block keeps its last value.
-        fits = [block.fit(settings) for block in self.blocks]
+        fits = [
+            block.fit(settings._replace(checkpoint=settings.checkpoint.within(min(block.sites))))
+            for block in self.blocks
+        ]
         steps = max(len(fit.progress.bounds) for fit in fits)
         bounds = [
             np.pad(f.progress.bounds, (0, steps - len(f.progress.bounds)), "edge") for f in fits

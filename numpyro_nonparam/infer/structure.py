@@ -21,6 +21,7 @@ from numpyro_nonparam.infer.tracing import (
     unwrap,
 )
 from numpyro_nonparam.infer.uses import Use
+from numpyro_nonparam.ops.batches import Batches
 from numpyro_nonparam.processes import DPMixture
 
 T = TypeVar("T")
@@ -90,6 +91,11 @@ class Structure:
         """The sample sites. Their traced values are good only for their shapes."""
         return {name: site for name, site in self.run.sites.items() if site["type"] == "sample"}
 
+    @property
+    def streamed(self) -> set[str]:
+        """The sites that observe :class:`Batches`."""
+        return {name for name, site in self.samples.items() if isinstance(site["value"], Batches)}
+
     def readers(self, latent: str) -> set[str]:
         """The other sites whose densities depend on a latent site."""
         return {name for name, parents in self.parents.items() if latent in parents} - {latent}
@@ -158,4 +164,6 @@ def _density_inputs(run: Run, name: str) -> Any:
     ):
         # Our own distributions keep all their arrays in their pytrees, which is quicker to trace.
         return jax.tree.leaves((site["fn"], site["value"], site["scale"]))
+    if isinstance(site["value"], Batches):
+        site = site | {"value": jnp.zeros(site["value"].shape)}  # traced, so it takes no memory
     return site_log_prob(site)

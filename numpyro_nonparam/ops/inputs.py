@@ -1,11 +1,31 @@
 # SPDX-License-Identifier: Apache-2.0
 """Turning what users hold into float64 arrays, or into an error that says where it went wrong."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import numpy as np
 import scipy.sparse
+
+_ROW_NUMBERS: ContextVar[Any] = ContextVar("row_numbers", default=None)
+
+
+@contextmanager
+def numbered(numbers: Any) -> Iterator[None]:
+    """Within this context, errors call the rows by these numbers: their places in all the data."""
+    token = _ROW_NUMBERS.set(numbers)
+    try:
+        yield
+    finally:
+        _ROW_NUMBERS.reset(token)
+
+
+def row_number(row: Any) -> int:
+    numbers = _ROW_NUMBERS.get()
+    return int(row if numbers is None or row >= len(numbers) else numbers[row])
 
 
 def column_names(data: Any) -> tuple[Any, ...] | None:
@@ -40,6 +60,11 @@ def as_numbers(data: Any, name: str) -> np.ndarray:
         array = np.asarray(data)
     except ValueError as error:
         raise ValueError(f"The rows of `{name}` differ in length.") from error
+    if not array.ndim and array.dtype.hasobject and hasattr(data, "__iter__"):
+        raise ValueError(
+            f"`{name}` is a {type(data).__name__}. Pass an array, or wrap a source of batches in "
+            "`numpyro_nonparam.Batches`."
+        )
     if array.size == 0:
         raise ValueError(f"`{name}` has no rows or no columns: its shape is {array.shape}.")
     if array.dtype.kind not in "biuf":
@@ -100,13 +125,24 @@ def refuse(
         return
     index = tuple(int(i) for i in np.unravel_index(np.argmax(bad), np.shape(bad)))
     if len(index) == 1:
-        place = f"row {index[0]}"
+        place = f"row {row_number(index[0])}"
     elif len(index) == 2:
-        place = f"row {index[0]}, column {columns[index[1]] if columns else index[1]!r}"
+        column = columns[index[1]] if columns else index[1]
+        place = f"row {row_number(index[0])}, column {column!r}"
     else:
         place = f"index {index}"
     value = np.asarray(array[index]).tolist()
     raise ValueError(f"`{name}` holds {value!r} at {place}, {problem}.")
+
+
+def columns_of(data: Any) -> list[Any]:
+    """The columns of a table, each with its own dtype if it has one."""
+    if hasattr(data, "columns"):
+        return [column for _, column in data.items()]
+    if hasattr(data, "isna"):
+        return [data]
+    table = np.asarray(data, dtype=object if isinstance(data, list | tuple) else None)
+    return list(table.reshape(len(table), -1).T)
 
 
 def factorize(column: Any) -> tuple[list[Any], np.ndarray]:

@@ -1,0 +1,208 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Rows that are read a piece at a time, and never held whole."""
+
+import copy
+import mmap
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+import scipy.sparse
+
+from numpyro_nonparam.ops.inputs import numbered
+
+# Up to these sizes an array is simply loaded: rows if it is mapped, and cells if it is in memory.
+_MAPPED_ROWS, _CELLS = 10_000, 2**23
+_HEAD_ROWS = 64
+
+
+class Batches:
+    """
+    A table that is too large for memory, to pass in place of an array. It has a ``len`` and a
+    ``shape``, so a model observes it as it would an array. A memory-mapped array needs no wrapper.
+
+    :param source: an iterable that yields the same batches, in the same order, each time that it
+        is iterated; or a function that returns such an iterator; or an array-like object that
+        reads slices from disk, such as an HDF5 data set. Batches are arrays, data frames or sparse
+        matrices, with any numbers of rows.
+    :param num_rows: the number of rows in all. Without it, the source is read once to count them.
+
+    >>> y = Batches(lambda: (np.full((rows, 2), 0.5) for rows in (300, 200)))
+    >>> y.shape
+    (500, 2)
+    """
+
+    def __init__(self, source: Any, num_rows: int | None = None) -> None:
+        if isinstance(source, Iterator) or not (callable(source) or isinstance(source, Iterable)):
+            raise TypeError(
+                "A fit reads its batches several times, so `source` must be a list, another object "
+                "that can be iterated again, or a function that returns an iterator; got a "
+                f"{type(source).__name__}."
+            )
+        self.source = source
+        self._steps: tuple[Callable[[Any], Any], ...] = ()
+        self._is_array = hasattr(source, "shape")
+        first = source if self._is_array else next(self._batches(), None)
+        if first is None or not first.shape[0]:
+            raise ValueError("The source of batches has no rows.")
+        self._first = rows_at(first, slice(_HEAD_ROWS)).copy()
+        self.head = self._first
+        """The first few rows."""
+        if self._is_array:
+            num_rows = source.shape[0]
+        self._rows = num_rows or sum(batch.shape[0] for batch in self._batches())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self._rows, *self.head.shape[1:])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.source, np.ndarray) and not is_mapped(self.source)
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __repr__(self) -> str:
+        return f"Batches(shape={self.shape})"
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "This needs all the rows in memory, but they are `Batches`. Only StickVI reads those, "
+            "when the model observes them unchanged and its fit has a closed form. Pass an array, "
+            "or a sample of the rows."
+        )
+
+    def map(self, function: Callable[[Any], Any]) -> "Batches":
+        """These rows, with a function applied to each piece as it is read. It must keep rows."""
+        mapped = copy.copy(self)
+        mapped._steps, mapped.head = (*self._steps, function), function(self.head)
+        return mapped
+
+    def pieces(self, size: int) -> Iterator[Callable[[], Any]]:
+        """For each run of ``size`` rows, in order, a function that any thread may call for them."""
+        starts = range(0, len(self), size)
+        if self._is_array:
+            raw = (rows_at(self.source, slice(start, start + size)) for start in starts)
+        else:
+            raw = _regrouped(self._verified(), size)
+        for start, rows in zip(starts, raw, strict=True):
+            yield partial(self._converted, rows, range(start, len(self)))
+
+    def take(self, index: np.ndarray) -> Any:
+        """The rows at these increasing positions."""
+        if isinstance(self.source, np.ndarray):
+            return self._converted(rows_at(self.source, index), index)
+        parts, start = [], 0
+        for batch in self._verified():
+            low, high = np.searchsorted(index, [start, start + batch.shape[0]])
+            if low < high:
+                parts.append(rows_at(batch, index[low:high] - start))
+            start += batch.shape[0]
+        return self._converted(stacked(parts), index)
+
+    def _converted(self, rows: Any, numbers: Any) -> Any:
+        with numbered(numbers):
+            for step in self._steps:
+                rows = step(rows)
+        return rows
+
+    def _batches(self) -> Iterator[Any]:
+        if self._is_array:
+            size = max(_CELLS // 8 // int(np.prod(self.source.shape[1:])), 1)
+            batches = (rows_at(self.source, slice(i, i + size)) for i in range(0, len(self), size))
+        else:
+            batches = self.source if isinstance(self.source, Iterable) else self.source()
+        for batch in map(as_rows, batches):
+            if not batch.shape:
+                raise ValueError(f"A batch must have a first axis over its rows; got {batch}.")
+            if batch.shape[0]:
+                yield batch
+
+    def _verified(self) -> Iterator[Any]:
+        start, rule = 0, "It must yield the same rows in the same order each time."
+        for batch in self._batches():
+            if batch.shape[1:] != self._first.shape[1:]:
+                raise ValueError(
+                    f"The batch at row {start} has shape {batch.shape}, but the first batch's rows "
+                    f"have shape {self._first.shape[1:]}."
+                )
+            if not start and _spelled(batch) != _spelled(self._first):
+                raise ValueError(f"The source began with other rows when read again. {rule}")
+            if (start := start + batch.shape[0]) > len(self):
+                raise ValueError(f"The source gave more than its {len(self)} rows. {rule}")
+            yield batch
+        if start < len(self):
+            raise ValueError(f"The source gave {start} of its {len(self)} rows. {rule}")
+
+
+def _spelled(rows: Any) -> str:
+    first = rows_at(rows, slice(1))
+    return str((first.toarray() if scipy.sparse.issparse(first) else np.asarray(first)).tolist())
+
+
+def _regrouped(batches: Iterator[Any], size: int) -> Iterator[Any]:
+    held, room = [], size
+    for batch in batches:
+        start = 0
+        while start < batch.shape[0]:
+            # A copy, because a source may refill one buffer.
+            held.append(rows_at(batch, slice(start, start + room)).copy())
+            start, room = start + held[-1].shape[0], room - held[-1].shape[0]
+            if not room:
+                yield stacked(held)
+                held, room = [], size
+    if held:
+        yield stacked(held)
+
+
+def as_rows(data: Any) -> Any:
+    """An array, a data frame, a series or a sparse matrix, whose rows can be selected."""
+    if scipy.sparse.issparse(data):
+        return data.tocsr()
+    if hasattr(data, "iloc"):
+        return data
+    if np.ma.isMaskedArray(data):
+        return np.ma.filled(data.astype(float), np.nan)
+    return np.asarray(data)
+
+
+def rows_at(data: Any, index: np.ndarray | slice) -> Any:
+    if scipy.sparse.issparse(data):
+        return data.tocsr()[index]
+    return data.iloc[index] if hasattr(data, "iloc") else as_rows(data[index])
+
+
+def stacked(parts: list[Any]) -> Any:
+    """Tables of one kind, end to end. One alone is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    if scipy.sparse.issparse(parts[0]):
+        return scipy.sparse.vstack(parts, format="csr")
+    if hasattr(parts[0], "iloc"):
+        import pandas as pd
+
+        return pd.concat(parts, ignore_index=True)
+    return np.concatenate(parts)
+
+
+def is_mapped(array: Any) -> bool:
+    """Whether an array is a view of a memory-mapped file."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
+
+
+def lazily(data: Any) -> Any:
+    """A mapped or very large array as :class:`Batches`. Anything else is returned as it is."""
+    if not isinstance(data, np.ndarray | jax.Array) or isinstance(data, jax.core.Tracer):
+        return data
+    if data.ndim not in (1, 2) or len(data) <= _MAPPED_ROWS or np.ma.isMaskedArray(data):
+        return data
+    return Batches(np.asarray(data)) if is_mapped(data) or data.size > _CELLS else data
