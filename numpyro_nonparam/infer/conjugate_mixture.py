@@ -196,10 +196,9 @@ class ConjugateMixture(Block):
             np.append(weights[order], spare),
             sticks.expectations(counts)[0][order],
         )
+        read = partial(observed, self.structure, self.name)
         return {
-            self.name: MixtureSummary(
-                weights[order], scores, family, partial(observed, self.structure, self.name)
-            )
+            self.name: MixtureSummary(weights[order], scores, family, read, None, counts[order])
         }
 
 

@@ -30,7 +30,6 @@ from numpyro_nonparam.infer.feature_sites import (
 )
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import masks
-from numpyro_nonparam.posterior.features import FeatureSummary
 from numpyro_nonparam.processes.messages import Capacities
 
 _ATOM_DRAWS = 64
@@ -135,8 +134,7 @@ class RelaxedFeatureBlock(Block):
         return fit._replace(sizes={name: size} | fit.sizes)
 
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
-        scores = _RelaxedScores(self.joint, fitted, params)
-        return {self.features.name: FeatureSummary(expit(scores.log_odds), scores)}
+        return self.features.summary(fitted, _RelaxedScores(self.joint, fitted, params))
 
 
 class _RelaxedScores:
@@ -152,7 +150,7 @@ class _RelaxedScores:
             self.point[:, layout.coordinates[name]] = loc, np.log(scale)
 
     @cached_property
-    def _atoms(self) -> dict[str, np.ndarray]:
+    def _atom_draws(self) -> dict[str, np.ndarray]:
         features, joint = self.features, self.joint
 
         def atoms(vector: Any) -> dict[str, Any]:
@@ -173,17 +171,23 @@ class _RelaxedScores:
         noise = np.random.default_rng(0).normal(size=(_ATOM_DRAWS // 2, joint.layout.size))
         steps = np.concatenate([noise, -noise]) * np.exp(self.point[1]) * joint.layout.is_random
         draws = as_float64(jax.jit(jax.vmap(atoms))(self.point[0] + steps))
-        return {name: value.mean(axis=0)[: len(self.log_odds)] for name, value in draws.items()}
+        return {name: value[:, : len(self.log_odds)] for name, value in draws.items()}
 
     def atoms(self) -> dict[str, np.ndarray]:
-        return self._atoms
+        return {name: draws.mean(axis=0) for name, draws in self._atom_draws.items()}
 
     def loadings(self) -> np.ndarray:
-        if not self._atoms:
+        return self._loading_draws().mean(axis=0)
+
+    def loading_errors(self) -> np.ndarray:
+        return self._loading_draws().std(axis=0)
+
+    def _loading_draws(self) -> np.ndarray:
+        if not (draws := self._atom_draws):
             raise ValueError(f"No site has a value for each feature of {self.features.name!r}.")
-        sizes = {name: int(np.prod(atom.shape[1:])) for name, atom in self._atoms.items()}
+        sizes = {name: int(np.prod(atom.shape[2:])) for name, atom in draws.items()}
         name = max(sizes, key=lambda name: (name.rpartition("/")[2] == "loadings", sizes[name]))
-        return self._atoms[name].reshape(len(self.log_odds), sizes[name])
+        return draws[name].reshape(*draws[name].shape[:2], sizes[name])
 
     @cached_property
     def _rows(self) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from numpyro_nonparam.engine.feature_linear import LinearFeatures, Loadings, Table, energies
 from numpyro_nonparam.engine.feature_scales import Learned
@@ -16,7 +15,6 @@ from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full,
 from numpyro_nonparam.infer.factors import Factor, Fitted, normal_parameters
 from numpyro_nonparam.infer.feature_form import LinearForm
 from numpyro_nonparam.infer.feature_sites import FeatureSites, check_resolution
-from numpyro_nonparam.posterior.features import FeatureSummary
 
 
 class LinearFeatureBlock(Block):
@@ -93,8 +91,7 @@ class LinearFeatureBlock(Block):
         return np.moveaxis(normals.reshape(2, size, *columns), 1, axis)
 
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
-        scores = _LinearScores(self, fitted)
-        return {self.features.name: FeatureSummary(expit(scores.log_odds), scores)}
+        return self.features.summary(fitted, _LinearScores(self, fitted))
 
 
 class _LinearScores:
@@ -119,6 +116,9 @@ class _LinearScores:
 
     def loadings(self) -> np.ndarray:
         return self.mean
+
+    def loading_errors(self) -> np.ndarray:
+        return self.scale
 
     @cached_property
     def _probs(self) -> np.ndarray:

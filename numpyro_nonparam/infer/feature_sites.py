@@ -16,7 +16,8 @@ from numpyro_nonparam.infer.factors import Factor, Fitted, normal_parameters
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Site, masks, unwrap
 from numpyro_nonparam.ops.arrays import Array, namespace
-from numpyro_nonparam.ops.inputs import as_numbers, refuse
+from numpyro_nonparam.ops.inputs import as_numbers, column_names, refuse
+from numpyro_nonparam.posterior.features import FeatureScores, FeatureSummary
 from numpyro_nonparam.processes.messages import Capacities
 
 
@@ -118,6 +119,11 @@ class FeatureSites:
         """The prior log odds of the features in use, which come first."""
         used = int(fitted[self.listed].start.sum())
         return stick_log_odds(normal_parameters(fitted[self.sticks])[0][:used])
+
+    def summary(self, fitted: dict[str, Fitted], scores: FeatureScores) -> dict[str, Any]:
+        call, sticks = self.structure.call, np.array(normal_parameters(fitted[self.sticks]))
+        columns = next(filter(None, map(column_names, [*call.args, *call.kwargs.values()])), None)
+        return {self.name: FeatureSummary(expit(self.log_odds(fitted)), scores, sticks, columns)}
 
     def check_shapes(self, fitted: dict[str, Fitted], names: list[str]) -> None:
         """Refuse arguments that give these sites other shapes than they were fitted with."""

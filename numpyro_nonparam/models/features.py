@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 
 from numpyro_nonparam.families.units import Units
 from numpyro_nonparam.ops.inputs import as_numbers, column_names, select_columns
-from numpyro_nonparam.processes import IBP
+from numpyro_nonparam.processes import IBP, remember
 
 
 def latent_features(
@@ -51,9 +51,11 @@ def latent_features(
         spread, rounding = (np.sqrt(np.mean(a[is_constant == 0] ** 2)) for a in (spread, rounding))
     # A constant column is all intercept, and must not keep the others' from shrinking.
     origin, reach = centre * is_constant, np.hypot(spread, centre * (1 - is_constant))
+    units = names, origin, reach, spread, rounding
     options = {"concentration": dist.Gamma(1.0, 1.0)} | options
 
     def model(y: Any = None, *, num_rows: int = training_rows) -> None:
+        names, origin, reach, spread, rounding = remember("units", units)
         seen = None
         if isinstance(y, jax.core.Tracer):
             y = y.reshape(len(y), columns)

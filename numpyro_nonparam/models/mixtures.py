@@ -34,10 +34,10 @@ def mixture(y: Any, family: Any = families.Gaussian, **options: Any) -> Callable
     training_rows = np.shape(y)[0]
 
     def model(y: Any = None, *, num_rows: int = training_rows) -> None:
-        if y is not None:
-            y = y if isinstance(y, jax.core.Tracer) else family.check(y, "y")
-            num_rows = y.shape[0]
         mix = DPMixture("mix", family, **options)
+        if y is not None:
+            y = y if isinstance(y, jax.core.Tracer) else mix.family.check(y, "y")
+            num_rows = y.shape[0]
         with numpyro.plate("rows", num_rows):
             numpyro.sample("y", mix, obs=y)
 

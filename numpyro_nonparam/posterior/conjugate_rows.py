@@ -13,6 +13,7 @@ from numpyro_nonparam.distributions import StickMixture
 from numpyro_nonparam.engine.passes import Rows
 from numpyro_nonparam.families.base import Family, Incomplete, Parameters
 from numpyro_nonparam.ops.arrays import Array, normalize
+from numpyro_nonparam.posterior.estimates import atom_draws
 from numpyro_nonparam.posterior.forecast import OverDraws, over
 
 _DRAWS = 200
@@ -50,6 +51,9 @@ class ConjugateRows:
 
     def atoms(self) -> dict[str, np.ndarray]:
         return self.family.estimate(self._posteriors)
+
+    def atom_draws(self) -> dict[str, np.ndarray]:
+        return atom_draws(self.family, self._posteriors)
 
     def probs(self) -> np.ndarray:
         return self._by_chunk(lambda chunk: normalize(self._logits(chunk))[0].T)

@@ -2,9 +2,12 @@
 """The summary of a set of latent features."""
 
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+from scipy.special import expit, ndtri
+
+from numpyro_nonparam.posterior.summary import ENDS, Estimate, Summary, Table
 
 
 class FeatureScores(Protocol):
@@ -14,22 +17,36 @@ class FeatureScores(Protocol):
 
     def loadings(self) -> np.ndarray: ...
 
+    def loading_errors(self) -> np.ndarray:
+        """The loadings' posterior standard deviations."""
+
     def probs(self) -> np.ndarray: ...
 
     def imputed(self) -> np.ndarray: ...
 
 
-class FeatureSummary:
+class FeatureSummary(Summary):
     """
     The features of an :class:`~numpyro_nonparam.IBP` that are in use, most common first. Results
     for rows are computed when first read, from the fitted parameters and each row's own data.
 
     :ivar chances: each feature's chance of being on in a new row, of shape ``(num_features,)``.
+    :ivar columns: the names of the data's columns, if it was a data frame.
     """
 
-    def __init__(self, chances: np.ndarray, scores: FeatureScores) -> None:
-        self.chances = chances
-        self._scores = scores
+    noun = "feature"
+    stored = ("chances", "atoms", "loadings", "columns")
+
+    def __init__(
+        self,
+        chances: np.ndarray,
+        scores: FeatureScores,
+        sticks: np.ndarray,
+        columns: tuple[Any, ...] | None,
+    ) -> None:
+        """:param sticks: the posterior means and standard deviations of the sticks' logits."""
+        self.chances, self.columns = chances, columns
+        self._scores, self._sticks = scores, sticks
 
     @property
     def num_features(self) -> int:
@@ -57,6 +74,19 @@ class FeatureSummary:
     def imputed(self) -> np.ndarray:
         """The observed table, with each missing cell replaced by its mean under the fit."""
         return self._scores.imputed()
+
+    def table(self) -> Table:
+        """Each feature's chance and loadings, with their intervals."""
+        loc, scale = self._sticks[:, : self.num_features]
+        logits = np.random.default_rng(0).normal(loc, scale, (1000, self.num_features))
+        chances = Estimate.from_draws(np.cumprod(expit(logits), axis=1))
+        table: Table = {"chance": chances._replace(mean=self.chances)}
+        if self.atoms:
+            means, reach = self.loadings.T, ndtri(ENDS[1]) * self._scores.loading_errors().T
+            names = self.columns if len(self.columns or ()) == len(means) else None
+            for name, mean, own in zip(names or range(len(means)), means, reach, strict=True):
+                table[f"loading[{name}]"] = Estimate(mean, mean - own, mean + own)
+        return table
 
     def __repr__(self) -> str:
         return f"FeatureSummary(num_features={self.num_features}, chances={self.chances.round(3)})"
