@@ -29,6 +29,7 @@ class Store:
     is_precious: bool = False
     """Whether the entries are the file's record of a fit that never finished."""
     _due: float = 0.0
+    _has_news: bool = False
 
     def read(self) -> None:
         """The first process reads the file for all, so they need share no file system."""
@@ -50,13 +51,13 @@ class Store:
         self.entries, self.is_precious = entries, not meta["finished"]
 
     def write(self, finished: bool = False) -> None:
-        if self.path is not None and self.entries and distributed.rank() == 0:
+        if self.path is not None and self._has_news and distributed.rank() == 0:
             start = time.monotonic()
             write_arrays(self.path, self.entries, {"format": _FORMAT, "finished": finished})
             self._due = start + (1 + _PATIENCE) * (time.monotonic() - start)
 
     def put(self, name: str, entry: Any) -> None:
-        self.entries[name] = entry
+        self.entries[name], self._has_news = entry, True
         if time.monotonic() >= self._due:
             self.write()
 

@@ -68,8 +68,8 @@ class StickVI:
                 f"{tolerance} and {max_steps}."
             )
         if devices is not None and not (
-            len(devices) == len(set(devices) & set(jax.local_devices(backend=_platform(devices))))
-            and len(devices)
+            0 < len(devices) == len(set(devices))
+            and all(getattr(d, "process_index", None) == jax.process_index() for d in devices)
         ):
             raise ValueError(f"`devices` must list distinct local devices; got {devices}.")
         self.checkpoint, self.devices = checkpoint, devices
@@ -159,10 +159,6 @@ class StickVI:
                 raise
         store.write(finished=True)
         return fit
-
-
-def _platform(devices: Sequence[Any]) -> str | None:
-    return next((getattr(device, "platform", None) for device in devices), None)
 
 
 def _starts(posterior: Posterior, plan: Plan) -> dict[str, np.ndarray]:

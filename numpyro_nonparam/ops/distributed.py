@@ -7,6 +7,8 @@ process they all return at once.
 """
 
 import io
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -68,11 +70,27 @@ def together() -> Iterator[None]:
         return
     try:
         yield
-    except Exception as error:
+    except BaseException as error:
         if not isinstance(error, ProcessError):
             _all_gather(np.array(_FAILED, np.int32))
         raise
     _lengths(0)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back, since half an exchange would leave the other processes out of step."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if held:
+        signal.raise_signal(signal.SIGINT)
 
 
 def _all_gather(array: np.ndarray) -> np.ndarray:
@@ -91,7 +109,9 @@ def _all_gather(array: np.ndarray) -> np.ndarray:
 def _lengths(own: int) -> np.ndarray:
     lengths = _all_gather(np.array(own, np.int32))
     if _FAILED in lengths:
-        raise ProcessError(f"Process {lengths.argmin()} raised an error; see its output.")
+        raise ProcessError(
+            f"Process {lengths.argmin()} was interrupted or raised an error; see its output."
+        )
     return lengths
 
 
@@ -103,9 +123,10 @@ def gather(tree: Any) -> list[Any]:
     message = io.BytesIO()
     for leaf in leaves:
         np.save(message, leaf, allow_pickle=False)
-    longest = int(_lengths(message.tell()).max())
-    padded = message.getvalue().ljust(max(_SHORTEST, 1 << (longest - 1).bit_length()), b"\0")
-    messages = map(io.BytesIO, _all_gather(np.frombuffer(padded, np.uint8)))
+    with _uninterrupted():
+        longest = int(_lengths(message.tell()).max())
+        padded = message.getvalue().ljust(max(_SHORTEST, 1 << (longest - 1).bit_length()), b"\0")
+        messages = map(io.BytesIO, _all_gather(np.frombuffer(padded, np.uint8)))
     return [jax.tree.unflatten(structure, [np.load(m)[()] for _ in leaves]) for m in messages]
 
 
