@@ -1,6 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Bayesian nonparametrics for NumPyro."""
 
+import importlib
+from typing import Any
+
 from numpyro_nonparam import distributions, families, models, plugin, truncation
 from numpyro_nonparam.distributions import GEM, RelaxedBernoulli, StickBreaking
 from numpyro_nonparam.infer import AutoIBPGuide, AutoStickGuide, CRPGibbs, StickVI
@@ -28,3 +31,10 @@ __all__ = [
 ]
 
 plugin.register()
+
+
+def __getattr__(name: str) -> Any:
+    """The modules that need an extra are imported when first used."""
+    if name in ("estimators", "plots"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,7 +17,7 @@ from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values, evaluat
 from numpyro_nonparam.infer.crp_part import Draw, Options, Part, PartState, Phase, Summarized
 from numpyro_nonparam.infer.crp_summary import thinned
 from numpyro_nonparam.infer.factors import Fitted
-from numpyro_nonparam.infer.feature_form import NotLinear
+from numpyro_nonparam.infer.feature_form import LinearForm, NotLinear
 from numpyro_nonparam.infer.feature_linear import LinearFeatureBlock
 from numpyro_nonparam.infer.feature_sites import FeatureSites, check_resolution, vector_sites
 from numpyro_nonparam.infer.structure import Structure
@@ -150,6 +150,14 @@ class FeaturePart(Part):
 def features_from_draws(structure: Structure, name: str, starts: dict[str, Any]) -> Any:
     fitted = {site: Fitted(start, np.zeros_like(start)) for site, start in starts.items()}
     return LinearFeatureBlock(FeatureSites(structure, name)).summaries(fitted, {})[name]
+
+
+def nearest_slots(features: FeatureSites, samples: Values, loadings: np.ndarray) -> np.ndarray:
+    """For each chain and draw, the slot whose loadings are nearest to each of these."""
+    form = LinearForm(features)
+    drawn = np.moveaxis(samples[form.normals["loadings"]], form.axis or 0, 2).astype(float)
+    drawn = drawn.reshape(*drawn.shape[:3], -1)
+    return np.argmin((drawn**2).sum(axis=-1, keepdims=True) - 2 * drawn @ loadings.T, axis=2)
 
 
 def _recurring(loadings: np.ndarray, counts: np.ndarray) -> np.ndarray:

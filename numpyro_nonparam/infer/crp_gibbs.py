@@ -6,7 +6,7 @@ import hashlib
 import pickle
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -21,11 +21,12 @@ from numpyro_nonparam.distributions.util import check_size
 from numpyro_nonparam.infer.block import roomy_size
 from numpyro_nonparam.infer.crp_part import Options
 from numpyro_nonparam.infer.crp_sampler import CRPState, Sampler
-from numpyro_nonparam.infer.kinds import kind_of
+from numpyro_nonparam.infer.sources import Sampled
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.posterior import Posterior
 from numpyro_nonparam.posterior.diagnostics import diagnose
+from numpyro_nonparam.posterior.source import Arguments
 from numpyro_nonparam.truncation import TruncationWarning
 
 # The usual limit under which chains are taken to agree.
@@ -218,22 +219,23 @@ class CRPGibbs(MCMCKernel):
             for part in sampler.parts
         }
 
-        condense = cache(lambda: {name: own.condense() for name, own in summarized.items()})
-
-        def summarize(*args: Any, **kwargs: Any) -> dict[str, Any]:
-            structure = Structure(sampler.model, args, kwargs)
-            return {
-                name: kind_of(structure, name).from_draws(structure, name, arrays)
-                for name, arrays in condense().items()
-            }
-
         names = [f"{part.name}/{part.counted}" for part in sampler.parts] + list(sampler.start)
         watched = {name: samples[name] for name in names} | {"log_density": extra["log_density"]}
         diagnostics = {name: diagnose(v) for name, v in watched.items()}
-        return Posterior(
+        kept = samples.keys() - {
+            name for name, site in sampler.reported.run.sites.items() if site["type"] != "sample"
+        }
+        source = Sampled(
             sampler.model,
-            summarize,
+            {name: value for name, value in samples.items() if name in kept},
+            {"lp": extra["log_density"], "diverging": extra["diverging"]},
+            lambda: {name: own.condense() for name, own in summarized.items()},
+            sampler.reported.call,
+        )
+        return Posterior(
+            source,
             {name: own.training for name, own in summarized.items()},
+            Arguments(args, kwargs),
             converged=all(np.all(own.r_hat < _R_HAT) for own in diagnostics.values()),
             diagnostics=diagnostics,
         )

@@ -2,7 +2,8 @@
 """The autoguide."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,9 +19,11 @@ from numpyro_nonparam.infer.block import Settings
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.plan import Fit, Plan, seeded
 from numpyro_nonparam.infer.proposal import Proposal
+from numpyro_nonparam.infer.sources import Variational
 from numpyro_nonparam.infer.tracing import AllRows, placeholder
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.posterior import Posterior
+from numpyro_nonparam.posterior.source import Arguments
 
 _QUANTILE_DRAWS = 2000
 
@@ -189,13 +192,12 @@ class AutoStickGuide(AutoGuide):
         fitted = {site: Fitted(*(params[n] for n in self._names(site))) for site in self._factors}
         if self._other is not None:
             fitted |= self._other_marginals(params)
+        call, local = plan.structure.call, [features.z for features in plan.features]
         return Posterior(
-            self.model,
-            lambda *args, **kwargs: Plan(self.model, args, kwargs).summaries(fitted, params),
+            Variational(self, params, fitted, local, call),
             plan.summaries(fitted, params),
+            Arguments(call.args, call.kwargs),
             converged=self._fit is None or self._fit.converged,
-            guide=self,
-            params=params,
             losses=None if self._fit is None else self._fit.losses,
         )
 
@@ -225,9 +227,7 @@ class AutoStickGuide(AutoGuide):
             _, args, kwargs, _ = self._require_plan().structure.call
 
         def draw(key: Array) -> dict[str, Array]:
-            is_batch = self._plan is not None and self._plan.structure.call.is_batch
-            seed, substitute = handlers.seed(rng_seed=key), handlers.substitute(data=params)
-            with handlers.block(), seed, AllRows(is_batch), substitute:
+            with self._drawing(key, params):
                 values = self(*args, **kwargs)
                 model = handlers.substitute(self.model, values)
                 sites = handlers.trace(model).get_trace(*args, **kwargs)
@@ -238,6 +238,14 @@ class AutoStickGuide(AutoGuide):
         draws = jax.jit(jax.vmap(draw))(jax.random.split(rng_key, math.prod(sample_shape)))
         return jax.tree.map(lambda value: value.reshape(*sample_shape, *value.shape[1:]), draws)
 
+    @contextmanager
+    def _drawing(self, key: Array, params: dict[str, Any]) -> Iterator[None]:
+        """Within this, the guide draws for all the rows, unseen by the caller's handlers."""
+        is_batch = self._plan is not None and self._plan.structure.call.is_batch
+        seed, substitute = handlers.seed(rng_seed=key), handlers.substitute(data=params)
+        with handlers.block(), seed, AllRows(is_batch), substitute:
+            yield
+
     def quantiles(self, params: dict[str, Any], quantiles: Any) -> dict[str, Array]:
         """Marginal quantiles of each site, estimated from 2,000 draws."""
         draws = self.sample_posterior(jax.random.key(0), params, sample_shape=(_QUANTILE_DRAWS,))
@@ -246,3 +254,6 @@ class AutoStickGuide(AutoGuide):
     def median(self, params: dict[str, Any]) -> dict[str, Array]:
         """The marginal median of each site, estimated from 2,000 draws."""
         return self.quantiles(params, 0.5)
+
+
+Variational.make_guide = AutoStickGuide

@@ -57,10 +57,14 @@ class Forecast:
 
     def log_density(self, y: Any) -> np.ndarray:
         """The log density of ``y``, which broadcasts against the rows of the covariates."""
+        draws = self.log_density_draws(y)
+        return logsumexp(draws, axis=0) - np.log(len(draws))
+
+    def log_density_draws(self, y: Any) -> np.ndarray:
+        """The same under each draw from the posterior, along a new leading axis."""
         y = self._check(y)
         y = y - self._centre if np.any(self._centre) else y
-        draws = np.asarray(self._transform(lambda mixture: mixture.log_prob(y))(), float)
-        return logsumexp(draws, axis=0) - np.log(len(draws))
+        return np.asarray(self._transform(lambda mixture: mixture.log_prob(y))(), float)
 
     @cached_property
     def _cdf(self) -> Callable[[np.ndarray], Array]:

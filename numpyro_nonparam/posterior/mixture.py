@@ -12,10 +12,11 @@ import scipy.sparse
 from numpyro_nonparam.families.base import Family, Incomplete
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.inputs import as_numbers
+from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.posterior.estimates import atom_columns, shares
 from numpyro_nonparam.posterior.forecast import Forecast, OverDraws
 from numpyro_nonparam.posterior.modes import shared_modes
-from numpyro_nonparam.posterior.summary import Summary, Table
+from numpyro_nonparam.posterior.summary import Summary, Table, central
 
 _IMPUTE_ROWS = 4096
 
@@ -210,6 +211,30 @@ class MixtureSummary(Summary):
             check,
             centre.reshape(self._observed.values.shape[1:]),
         )
+
+    def density_band(
+        self, y: Any, prob: float = 0.9, *, x: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """
+        The ends of a central credible interval for the density at each of some points.
+
+        :param y: the points.
+        :param prob: the interval's posterior probability.
+        :param x: their covariates, if the model uses ``mix.given``.
+        """
+        return central(np.exp(self.predictive(x).log_density_draws(y)), prob)
+
+    @cached_property
+    def coclustering(self) -> np.ndarray:
+        """The chance that each two rows share a cluster, of shape ``(rows, rows)``."""
+        rows = len(self.labels)
+        refuse_large("The co-clustering matrix", (rows, rows), 8, "Take fewer rows, with `on`.")
+        return self._shared(slice(None))
+
+    def _shared(self, rows: Any) -> np.ndarray:
+        shared = self.probs[rows] @ self.probs[rows].T
+        np.fill_diagonal(shared, 1)
+        return shared
 
     def join_overlapping(self) -> "MixtureSummary":
         """

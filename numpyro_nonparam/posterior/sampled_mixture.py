@@ -8,8 +8,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from numpyro_nonparam.families.base import Family
-from numpyro_nonparam.ops.inputs import as_numbers
-from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.posterior.mixture import MixtureSummary, Observed, RowScores
 from numpyro_nonparam.posterior.partitions import Loss, PartitionDraws, memberships
 
@@ -47,16 +45,13 @@ class SampledMixture(MixtureSummary):
         """Evenly spaced draws of the rows' labels, of shape ``(draws, rows)``."""
         return self._sampled.partitions()
 
-    @cached_property
-    def coclustering(self) -> np.ndarray:
-        """The chance that each two rows share a cluster, of shape ``(rows, rows)``."""
-        draws, rows = self.partitions.shape
-        refuse_large("The co-clustering matrix", (rows, rows), 8, "Take fewer rows, with `on`.")
-        members, total = memberships(self.partitions).tocsc(), np.zeros((rows, rows))
+    def _shared(self, rows: Any) -> np.ndarray:
+        partitions = self.partitions[:, rows]
+        members, total = memberships(partitions).tocsc(), np.zeros(2 * partitions.shape[1:])
         for start in range(0, members.shape[1], 1024):
             block = members[:, start : start + 1024].astype(np.float32).toarray()
             total += block @ block.T
-        return total / draws
+        return total / len(partitions)
 
     def partition(self, loss: Loss = "vi") -> np.ndarray:
         """
@@ -66,23 +61,3 @@ class SampledMixture(MixtureSummary):
             of rows that are wrongly together or apart, and tends to leave doubtful rows alone.
         """
         return PartitionDraws(self.partitions, loss).best()
-
-    def density_band(
-        self, y: Any, prob: float = 0.9, *, x: Any = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """
-        The ends of a central credible interval for the density at each of some points.
-
-        :param y: the points.
-        :param prob: the interval's posterior probability.
-        :param x: their covariates, if the model uses ``mix.given``.
-        """
-        if not 0 < prob < 1:
-            raise ValueError(f"`prob` must lie strictly between 0 and 1; got {prob}.")
-        y, over_draws = self._check(y), self._scores.mixtures(x, None)[0]
-        draws = np.asarray(over_draws(lambda mixture: mixture.log_prob(y))(), float)
-        low, high = np.quantile(np.exp(draws), [(1 - prob) / 2, (1 + prob) / 2], axis=0)
-        return low, high
-
-    def _check(self, y: Any) -> np.ndarray:
-        return as_numbers(y, "y") if self.family is None else self.family.check(y, "y")

@@ -21,8 +21,15 @@ class Estimate(NamedTuple):
 
     @classmethod
     def from_draws(cls, draws: np.ndarray) -> "Estimate":
-        low, high = np.quantile(draws, ENDS, axis=0)
-        return cls(np.mean(draws, axis=0), low, high)
+        return cls(np.mean(draws, axis=0), *central(draws))
+
+
+def central(draws: np.ndarray, prob: float = INTERVAL) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of the interval that holds the middle ``prob`` of the draws."""
+    if not 0 < prob < 1:
+        raise ValueError(f"`prob` must lie strictly between 0 and 1; got {prob}.")
+    low, high = np.quantile(draws, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
+    return low, high
 
 
 Table = dict[str, Estimate | Sequence[Any] | np.ndarray]
