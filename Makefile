@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= data
 
-.PHONY: demo test test-slow test-upstream lint benchmark
+.PHONY: demo test test-slow test-upstream test-install lint docs pictures benchmark
 
 demo: .venv/has-demo
 	$(BIN)/python examples/penguins.py
@@ -19,12 +19,21 @@ test-slow: .venv/has-dev
 test-upstream: .venv/has-dev
 	$(BIN)/python tests/upstream/run.py
 
+test-install:
+	tests/install.sh $(PYTHON)
+
+docs: .venv/has-dev
+	$(BIN)/sphinx-build -q -W --keep-going docs build/html
+
+pictures: .venv/has-dev
+	$(BIN)/python docs/pages.py
+
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/has-dev
+benchmark: .venv/has-benchmarks
 	$(BIN)/python -m benchmarks --data $(DATA) $(PROBLEMS)
 
 .venv/has-%: pyproject.toml

@@ -1,21 +1,11 @@
 """The Python blocks of the README and the manual run, in order, as written."""
 
-import re
-from pathlib import Path
-
 import pytest
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+from docs import pages
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
-def test_page_runs(page):
-    namespace = {}
-    for block in blocks(page):
-        exec(compile(block, page.name, "exec"), namespace)
+@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
+def test_page_runs_and_draws_its_pictures(page):
+    assert pages.run(page) == page.read_text().count("\n![")

@@ -70,5 +70,7 @@ def test_features_feed_a_classifier_and_rebuild_the_rows():
     assert pipeline.fit(rows[:150], z[:150, 0]).score(rows[150:], z[150:, 0]) == 1
     features = pipeline[0]
     assert features.components_.shape == (3, 8) and len(features.get_feature_names_out()) == 3
-    np.testing.assert_allclose(features.inverse_transform(features.transform(rows)), clean, atol=0.2)
+    np.testing.assert_allclose(
+        features.inverse_transform(features.transform(rows)), clean, atol=0.2
+    )
     np.testing.assert_allclose(features.noise_variance_**0.5, 0.2, rtol=0.2)

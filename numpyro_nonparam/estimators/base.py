@@ -41,7 +41,7 @@ class Estimator(BaseEstimator):
         """Fit the model to the rows of ``X``. ``y`` is ignored."""
         X = self._validate(X, reset=True)
         key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
-        options = {"tolerance": self.tol, "max_steps": self.max_iter}
+        options: Any = {"tolerance": self.tol, "max_steps": self.max_iter}
         post = StickVI(self._model(X), progress_bar=bool(self.verbose), **options).run(key, X)
         assert post.losses is not None
         self.posterior_, self.converged_, self.n_iter_ = post, post.converged, len(post.losses)
@@ -70,4 +70,5 @@ class Estimator(BaseEstimator):
         if "posterior_" in state:
             rows = np.arange(2.0)[:, None] + np.ones(self.n_features_in_)
             model = type(self)(**self._fitted_params)._model(rows)
-            self.posterior_ = Posterior._from_contents(*state["posterior_"], model)
+            tree, meta = state["posterior_"]
+            self.posterior_ = Posterior._from_contents(tree, meta, model)

@@ -29,7 +29,7 @@ def encode(value: Any, foreign: dict[str, Any] | None = None) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if _is_record(type(value)):
-        fields = value._asdict() if isinstance(value, tuple) else vars(value)
+        fields = value._asdict() if hasattr(value, "_asdict") else vars(value)
         return {_TAG: class_name(type(value)), "fields": encode(fields, foreign)}
     if isinstance(value, dict):
         return {encode(key): encode(item, foreign) for key, item in value.items()}
