@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine.passes import HOST_ROWS, Rows, Totals
+from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
+from numpyro_nonparam.engine.steps import Totals
 from numpyro_nonparam.engine.threads import serial_blas
 from numpyro_nonparam.families.base import Family, Hyper
 
@@ -56,24 +57,55 @@ class Ascent:
 
     plus the log prior density of any learned hyperparameters. Components without rows keep their
     prior and add nothing.
+
+    Earlier rows enter through ``past``, their statistics in each of the first components. Those
+    components then keep their places, and the bound leaves out a constant.
     """
 
     rows: Rows
     sticks: Sticks
+    past: np.ndarray | None = None
+
+    @property
+    def fixed(self) -> int:
+        """The number of components that earlier rows hold in place."""
+        return 0 if self.past is None else len(self.past)
+
+    def _weights(self, counts: np.ndarray) -> tuple[np.ndarray, float]:
+        if not self.fixed:
+            return self.sticks.expectations(counts)
+        order = self.sticks.order(counts)
+        log_weights, divergence = self.sticks.expectations(counts[order])
+        return log_weights[np.argsort(order)], divergence
+
+    def _sweep(self, natural: np.ndarray, log_weights: np.ndarray, typical: np.ndarray) -> Totals:
+        totals = self.rows.sweep(natural, log_weights, typical)
+        if self.past is None:
+            return totals
+        past = np.pad(self.past, ((0, len(natural) - self.fixed), (0, 0)))
+        evidence = np.vdot(past, natural) + past[:, 0] @ log_weights
+        return Totals(totals.statistics + past, totals.evidence + evidence, totals.error)
 
     @serial_blas()
     def evaluate(self, statistics: np.ndarray, hyper: Hyper, tune: bool = False) -> State:
         """Sort the components, optionally tune the hyperparameters to them, and make a pass."""
         family = self.rows.family
-        statistics = statistics[self.sticks.order(statistics[:, 0])]
+        if not self.fixed:
+            statistics = statistics[self.sticks.order(statistics[:, 0])]
         if tune:
             hyper = family.tune(hyper, statistics)
         natural, divergences = expectations(family, hyper, statistics)
-        log_weights, divergence = self.sticks.expectations(statistics[:, 0])
-        totals = self.rows.sweep(natural, log_weights, statistics)
+        log_weights, divergence = self._weights(statistics[:, 0])
+        totals = self._sweep(natural, log_weights, statistics)
         bound = totals.evidence + self.rows.log_base + family.log_hyperprior(hyper)
         bound -= divergence + divergences.sum()
         return State(statistics, hyper, natural, log_weights, totals, float(bound))
+
+    def new_counts(self, state: State) -> np.ndarray:
+        """Each component's count, without the earlier rows."""
+        if self.past is None:
+            return state.counts
+        return state.counts - np.pad(self.past[:, 0], (0, state.size - self.fixed))
 
     @cached_property
     def sample(self) -> Rows:
@@ -100,7 +132,7 @@ class Ascent:
         offset = statistics - self.sample.numpy_sweep(natural, state.log_weights).statistics
         previous, first = state.statistics, None
         # A component that the sample hardly sees takes plain steps, and no count may turn negative.
-        rare = state.counts[:, None] * len(self.sample) < 30 * len(rows)
+        rare = self.new_counts(state)[:, None] * len(self.sample) < 30 * len(rows)
         floor = np.where((statistics >= 0).all(axis=0), statistics / 10, -np.inf)
         try:
             with np.errstate(invalid="raise", divide="raise"):
@@ -111,7 +143,7 @@ class Ascent:
                     first = first or change
                     if change < max(1, 1e-4 * first):
                         break
-                    natural, log_weights = following, self.sticks.expectations(statistics[:, 0])[0]
+                    natural, log_weights = following, self._weights(statistics[:, 0])[0]
                     previous = statistics
                     statistics = offset + self.sample.numpy_sweep(natural, log_weights).statistics
                     statistics = np.where(
@@ -125,6 +157,7 @@ class Ascent:
     def step(self, state: State, tune: bool = True) -> State:
         """One round of updates, which cannot lower the bound. Emptied components are dropped."""
         held = state.counts > _EMPTY * min(1, state.counts.max())
+        held[: self.fixed] = True
         following = self.evaluate(state.totals.statistics[held], state.hyper, tune)
         if held.all() or following.bound >= state.bound:
             return following

@@ -41,7 +41,8 @@ class Store:
             raise FileNotFoundError(f"The folder of the checkpoint {str(path)!r} does not exist.")
         if not distributed.gather(is_here)[0]:
             return
-        content = distributed.gather(np.fromfile(path, np.uint8) if is_here else np.uint8([]))[0]
+        own = path.read_bytes() if is_here else b""
+        content = distributed.gather(np.frombuffer(own, np.uint8))[0]
         with tempfile.TemporaryDirectory() as folder:
             if not is_here:
                 content.tofile(path := Path(folder) / path.name)

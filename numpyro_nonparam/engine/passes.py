@@ -1,50 +1,45 @@
 # SPDX-License-Identifier: Apache-2.0
 """The pass over the data: local steps, chunk by chunk, whose statistics add."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from numpyro_nonparam.engine.threads import spread
-from numpyro_nonparam.families.base import Family, Scorer
-from numpyro_nonparam.ops.arrays import Array, normalize
+from numpyro_nonparam.engine.compiled import CompiledPass
+from numpyro_nonparam.engine.devices import Devices
+from numpyro_nonparam.engine.steps import Totals, add_up, draw_labels, local_step, uniforms
+from numpyro_nonparam.engine.threads import in_order
+from numpyro_nonparam.families.base import Scorer
+from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.batches import joined_rows
 
 T = TypeVar("T")
 
 HOST_ROWS = 10_000
 """Up to this many rows, a whole fit in NumPy takes less time than compiling its passes."""
 
-# A chunk's temporaries fit in a core's cache. A block is what one compiled call covers; its shape
-# never changes, so any number of rows shares one compilation.
-_CHUNK, _CHUNKS_PER_BLOCK = 512, 32
-_BLOCK = _CHUNK * _CHUNKS_PER_BLOCK
 
-# The rounding error in a row's log-likelihood that a float32 pass may make.
-_FLOAT32_ERROR = 0.02
+class Survey(NamedTuple):
+    """Some rows, by increasing position, and how a mixture fares on them."""
 
+    positions: np.ndarray
+    labels: np.ndarray
+    """Drawn, so that each component's rows are a fair sample of it."""
+    evidence: np.ndarray
+    fit: np.ndarray
+    """The evidence with the log base measure."""
+    keys: np.ndarray
+    """Uniform numbers, by which rows are sampled."""
 
-class Totals(NamedTuple):
-    """What a pass returns."""
-
-    statistics: np.ndarray
-    evidence: float
-    """The sum over rows of the log normaliser of their responsibilities."""
-    error: float = 0.0
-    """The rounding error to expect in ``evidence``."""
-
-
-def local_step(
-    score: Scorer, natural: Array, log_weights: Array, weights: Array
-) -> tuple[Array, Array, Array]:
-    """The statistics ``(K, F)``, the responsibilities ``(K, n)`` and each row's evidence."""
-    log_likelihoods, summarize = score(natural)
-    responsibilities, evidence = normalize(log_likelihoods + log_weights[:, None])
-    return summarize(responsibilities * weights), responsibilities, evidence
+    @classmethod
+    def select(cls, parts: list["Survey"], rates: np.ndarray, worst: int) -> "Survey":
+        """The rows whose keys are within their component's rate, and the worst-explained."""
+        joined = cls(*map(np.concatenate, zip(*parts, strict=True)))
+        kept = joined.keys <= rates[joined.labels]
+        kept[np.argpartition(joined.fit, min(worst, len(kept)) - 1)[:worst]] = True
+        return cls(*(array[kept] for array in joined))
 
 
 class Rows:
@@ -56,34 +51,49 @@ class Rows:
     :param weights: how many times each row counts.
     """
 
+    devices: Devices | None = None
+    """Where compiled passes run. By default, on all the local devices."""
+    in_memory = True
+    _compiled: CompiledPass | None = None
+
     def __init__(self, family: Any, x: np.ndarray, weights: np.ndarray | None = None) -> None:
         self.family, self.x = family, x
         self.weights = np.ones(x.shape[1]) if weights is None else weights
-        self._on_device: dict[Any, Any] = {}
-        self._compiled: set[Any] = set()
 
     def __len__(self) -> int:
-        return self.x.shape[1]
+        return len(self.weights)
 
     @property
     def on_host(self) -> bool:
         return len(self) <= HOST_ROWS
 
+    @property
+    def width(self) -> int:
+        """The number of values that a row holds."""
+        return self.x.size // len(self)
+
     def take(self, index: np.ndarray | slice, weights: np.ndarray | float = 1.0) -> "Rows":
-        return Rows(self.family, self.x[:, index], self.weights[index] * weights)
+        taken = Rows(self.family, self.x[:, index], self.weights[index] * weights)
+        taken.devices = self.devices
+        return taken
 
     @cached_property
     def score(self) -> Scorer:
         """The family's scorer for all rows at once, in NumPy."""
-        return self.family.scorer(np.ascontiguousarray(self.x) if self._is_dense else self.x)
-
-    @property
-    def _is_dense(self) -> bool:
-        return isinstance(self.x, np.ndarray)
+        is_dense = isinstance(self.x, np.ndarray)
+        return self.family.scorer(np.ascontiguousarray(self.x) if is_dense else self.x)
 
     @cached_property
     def is_linear(self) -> bool:
         return self.family.is_linear(self.x)
+
+    @cached_property
+    def compiles(self) -> bool:
+        return not self.on_host and self.family.compiles(self.x)
+
+    @cached_property
+    def total_weight(self) -> float:
+        return float(self.weights.sum())
 
     @cached_property
     def log_bases(self) -> Array:
@@ -95,8 +105,10 @@ class Rows:
         return float(np.sum(self.weights * self.log_bases))
 
     @cached_property
-    def compiles(self) -> bool:
-        return not self.on_host and self.family.compiles(self.x)
+    def sums(self) -> np.ndarray:
+        """Of each encoded column, without missing cells. They tell one data set from another."""
+        sums = self.x @ self.weights
+        return np.nan_to_num(self.x) @ self.weights if np.isnan(sums).any() else sums
 
     def sweep(self, natural: np.ndarray, log_weights: np.ndarray, typical: np.ndarray) -> Totals:
         """
@@ -105,15 +117,20 @@ class Rows:
         :param typical: statistics like those that the pass will return, to judge precision by.
         """
         if self.compiles:
-            return self._compiled_sweep(natural, log_weights, typical)
+            return self._pass(natural).sweep(natural, log_weights, typical)
         return self.numpy_sweep(natural, log_weights)
 
+    def _pass(self, natural: np.ndarray) -> CompiledPass:
+        if self._compiled is None:
+            self._compiled = CompiledPass(self, self.devices or Devices.local(), natural.shape[1])
+        return self._compiled
+
     def numpy_sweep(self, natural: np.ndarray, log_weights: np.ndarray) -> Totals:
-        def totals(chunk: Rows) -> tuple[np.ndarray, float]:
+        def totals(_: int, chunk: Rows) -> tuple[np.ndarray, float]:
             statistics, _, evidence = local_step(chunk.score, natural, log_weights, chunk.weights)
             return statistics, evidence @ chunk.weights
 
-        return Totals(*_add(self.by_chunk(totals, len(natural))))
+        return Totals(*add_up(self.each(totals, self._chunk_size(len(natural)))))
 
     def labels(self, natural: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
         """Each row's most probable component."""
@@ -121,96 +138,63 @@ class Rows:
         def best(chunk: Rows) -> np.ndarray:
             return (chunk.score(natural)[0] + log_weights[:, None]).argmax(axis=0)
 
-        return np.concatenate(self.by_chunk(best, len(natural)))
+        return self.per_row(best, len(natural))
+
+    def draw(
+        self, natural: np.ndarray, log_weights: np.ndarray, typical: np.ndarray, seed: Any
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+        """For runs of rows: where each starts, then the middle fields of :class:`Survey`."""
+        if self.compiles and not self._pass(natural).devices.is_host:
+            return self._pass(natural).draw(natural, log_weights, typical, seed)
+
+        def draw(start: int, chunk: Rows) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+            quantiles = uniforms(seed, start, len(chunk)).astype(np.float32)
+            labels, evidence = draw_labels(chunk.score, natural, log_weights, quantiles)
+            return start, labels, evidence, evidence + chunk.log_bases
+
+        return self.each(draw, self._chunk_size(len(natural)))
+
+    def survey(
+        self, state: Any, rates: np.ndarray, worst: int, seed: int, first: int = 0
+    ) -> Survey:
+        """
+        A sample of each component's rows at its own rate, and the ``worst``-explained rows.
+
+        :param first: the position of row 0 among the rows of all the processes.
+        """
+        parts = []
+        drawn = self.draw(state.natural, state.log_weights, state.statistics, (seed, first))
+        for start, labels, evidence, fit in drawn:
+            positions = first + start + np.arange(len(fit))
+            keys = uniforms((seed + 1, first), start, len(fit))
+            part = Survey(positions, labels, evidence, fit, keys)
+            parts.append(Survey.select([part], rates, worst))
+            if len(parts) == 256:
+                parts = [Survey.select(parts, rates, worst)]
+        return Survey.select(parts, rates, worst)
 
     def by_chunk(self, function: Callable[["Rows"], T], components: int) -> list[T]:
         """Apply a NumPy function to the rows, a bounded chunk at a time and on every core."""
-        if self.on_host and components * self.x.size < 2**22:
-            return [function(self)]
-        width = self.x.size // len(self) + 4
+        return list(self.each(lambda _, chunk: function(chunk), self._chunk_size(components)))
+
+    def per_row(self, function: Callable[["Rows"], np.ndarray], components: int) -> np.ndarray:
+        """The results of :meth:`by_chunk` end to end, which are never held twice."""
+        parts = self.each(lambda _, chunk: function(chunk), self._chunk_size(components))
+        return joined_rows(parts, len(self))
+
+    def each(self, function: Callable[[int, "Rows"], T], size: int) -> Iterator[T]:
+        """``function`` of the start and the rows of each run of ``size``, in order."""
+        pieces = zip(range(0, len(self), size), self._pieces(size), strict=True)
+        return in_order(lambda piece: function(piece[0], piece[1]()), pieces, len(self) > size)
+
+    def _pieces(self, size: int) -> Iterator[Callable[[], "Rows"]]:
+        if len(self) <= size:
+            return iter([lambda: self])
+        return (partial(self.take, slice(i, i + size)) for i in range(0, len(self), size))
+
+    def _chunk_size(self, components: int) -> int:
+        if self.on_host and components * self.width * len(self) < 2**22:
+            return len(self)
         # Local latent variables take many small calls, during which other threads wait for Python.
         budget = 2**20 if self.is_linear else 2**22
-        size = int(np.clip(budget // (width * components), 256, budget // 128))
-        return spread(
-            lambda start: function(self.take(slice(start, start + size))), range(0, len(self), size)
-        )
-
-    def _compiled_sweep(
-        self, natural: np.ndarray, log_weights: np.ndarray, typical: np.ndarray
-    ) -> Totals:
-        (dtype, error), size = _precision(natural, typical), len(natural)
-        padded = (
-            np.zeros((_bucket(size), natural.shape[1]), dtype),
-            np.full(_bucket(size), -np.inf, dtype),
-        )
-        padded[0][:size], padded[1][:size] = natural, log_weights
-        if dtype not in self._on_device:
-            self._on_device[dtype] = self._upload(dtype)
-        family, blocks = self._on_device[dtype]
-
-        def run(block: Any) -> Any:
-            with jax.enable_x64(), jax.default_matmul_precision("highest"):
-                return [np.asarray(part) for part in _sweep_block(family, *padded, *block)]
-
-        # XLA runs a chunk this small on one core, so the cores take a block each. At a new size one
-        # block goes ahead, or every thread would compile the kernel.
-        ahead = (dtype, len(padded[1])) not in self._compiled
-        self._compiled.add((dtype, len(padded[1])))
-        results = [*map(run, blocks[:ahead]), *spread(run, blocks[ahead:])]
-        statistics, evidence = _add(results)
-        # Rounding the parameters shifts every row of a component alike, so that error would add up.
-        rounding = np.vdot(statistics[:size], natural - padded[0][:size])
-        return Totals(statistics[:size], evidence + rounding, error)
-
-    def _upload(self, dtype: Any) -> Any:
-        # Copies, because JAX remembers an array's conversion even when the float width changes.
-        family = jax.tree.map(lambda leaf: np.array(leaf, dtype), self.family)
-        used = np.minimum(
-            np.arange(-(-len(self) // _CHUNK), 0, -_CHUNKS_PER_BLOCK), _CHUNKS_PER_BLOCK
-        )
-        blocks = zip(_blocked(self.x, dtype), _blocked(self.weights, dtype), used, strict=True)
-        with jax.enable_x64():
-            return jax.device_put((family, list(blocks)))
-
-
-def _add(results: list[Any]) -> list[Any]:
-    return [sum(parts) for parts in zip(*results, strict=True)]
-
-
-def _precision(natural: np.ndarray, statistics: np.ndarray) -> tuple[Any, float]:
-    """The float type for a pass, and the rounding error to expect in its evidence."""
-    counts = np.maximum(statistics[:, 0], 1.0)
-    magnitudes = np.abs(natural * statistics).sum(axis=1) / counts
-    coarse = np.finfo(np.float32).eps / 2 * magnitudes.max() > _FLOAT32_ERROR
-    dtype = np.float64 if coarse or jax.config.jax_enable_x64 else np.float32  # type: ignore[attr-defined]
-    return dtype, float(np.finfo(dtype).eps / 2 * np.sqrt(counts @ magnitudes**2))
-
-
-def _bucket(size: int) -> int:
-    """Round a number of components up to one of few sizes, so that moves seldom recompile."""
-    step = 8 if size <= 8 else max(16, 2 ** (size.bit_length() - 2))
-    return -(-size // step) * step
-
-
-def _blocked(array: np.ndarray, dtype: Any) -> list[np.ndarray]:
-    """Cut ``(..., N)`` into blocks of shape ``(chunks, ..., chunk)``, padded with zeros."""
-    blocks = []
-    for start in range(0, array.shape[-1], _BLOCK):
-        part = array[..., start : start + _BLOCK]
-        block = np.zeros((*array.shape[:-1], _BLOCK), dtype)
-        block[..., : part.shape[-1]] = part
-        block = block.reshape(*array.shape[:-1], _CHUNKS_PER_BLOCK, _CHUNK)
-        blocks.append(np.ascontiguousarray(np.moveaxis(block, -2, 0)))
-    return blocks
-
-
-@jax.jit
-def _sweep_block(
-    family: Family, natural: Array, log_weights: Array, x: Array, weights: Array, chunks: Array
-) -> tuple[Array, Array]:
-    def add_chunk(i: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
-        statistics, _, evidence = local_step(family.scorer(x[i]), natural, log_weights, weights[i])
-        return totals[0] + statistics, totals[1] + (evidence * weights[i]).sum(dtype=jnp.float64)
-
-    zeros = jnp.zeros(natural.shape, jnp.float64), jnp.zeros((), jnp.float64)
-    return lax.fori_loop(0, chunks, add_chunk, zeros)
+        return int(np.clip(budget // ((self.width + 4) * components), 256, budget // 128))

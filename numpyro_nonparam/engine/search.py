@@ -9,11 +9,14 @@ import numpy as np
 
 from numpyro_nonparam.allocations.mixture import Sticks
 from numpyro_nonparam.engine.ascent import Ascent, State, expectations
+from numpyro_nonparam.engine.checkpoint import Checkpoint
 from numpyro_nonparam.engine.moves import Move, Proposer, apply
 from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
 from numpyro_nonparam.engine.progress import Progress, Stopping, are_clusters, compatible
 from numpyro_nonparam.engine.seeding import seed_labels
+from numpyro_nonparam.engine.steps import Totals
 from numpyro_nonparam.engine.threads import serial_blas
+from numpyro_nonparam.families.base import Hyper
 
 MOST_COMPONENTS = 2000
 """Where growth stops if nothing else stops it."""
@@ -30,6 +33,24 @@ class Result(NamedTuple):
     """More than the truncation if that binds; otherwise the number of clusters."""
 
 
+class Earlier(NamedTuple):
+    """What a fit to earlier rows found."""
+
+    statistics: np.ndarray
+    hyper: Hyper
+
+
+class _Place(NamedTuple):
+    """Where a search stands: in its ``rough`` passes, ``move``, ``fine`` passes, or ``done``."""
+
+    stage: str = "rough"
+    step: int = 0
+    drift: float = 0.0
+    """The gain of the last pass, unless that was too small to count."""
+    before: float = 0.0
+    """The bound when the moves last failed."""
+
+
 @serial_blas()
 def fit_mixture(
     rng: np.random.Generator,
@@ -38,17 +59,21 @@ def fit_mixture(
     stopping: Stopping,
     *,
     limit: int = MOST_COMPONENTS,
+    earlier: Earlier | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> Result:
     """
-    Fit a mixture from scratch.
+    Fit a mixture, from scratch or on top of an earlier fit, whose components then come first.
 
     :param limit: how far past the truncation to look, to learn whether it binds.
     """
     cap = sticks.truncation or limit
     # The finite Dirichlet is defined by its size, so there is nothing past that to look at.
     open_ended = sticks if sticks.symmetric else replace(sticks, truncation=None)
-    search = _Search(rng, Ascent(rows, open_ended), cap if sticks.symmetric else limit, stopping)
-    state = search.run(search.seed())
+    checkpoint, past = checkpoint or Checkpoint(), earlier and earlier.statistics
+    ascent, room = Ascent(rows, open_ended, past), cap if sticks.symmetric else limit
+    search = _Search(rng, ascent, room, stopping, checkpoint.within("free"))
+    state = search.run(lambda: search.seed(earlier))
     listed = search.clusters(state)
     needed = int(listed.sum())
     if sticks.symmetric or sticks.truncation is None or state.size < cap:
@@ -56,96 +81,127 @@ def fit_mixture(
 
     while state.size > cap:
         merge = max(Proposer(rng, search.ascent, state).merges(), key=lambda move: move.gain)
-        state = search.ascent.evaluate(apply([merge], state.totals.statistics), state.hyper)
-    search = _Search(rng, Ascent(rows, sticks), cap, stopping)
-    state = search.run(search.ascent.evaluate(state.totals.statistics, state.hyper))
+        state = ascent.evaluate(apply([merge], state.totals.statistics, ascent.fixed), state.hyper)
+    search = _Search(rng, Ascent(rows, sticks, past), cap, stopping, checkpoint.within("capped"))
+    state = search.run(lambda: search.ascent.evaluate(state.totals.statistics, state.hyper))
     return Result(state, search.progress, search.clusters(state), needed)
+
+
+def _from_geometry(
+    rng: np.random.Generator, rows: Rows, limit: int, earlier: Earlier | None
+) -> tuple[np.ndarray, Hyper]:
+    family = rows.family
+    points = family.coordinates(rows.x)
+    most = min(limit, _MOST_SEEDS, 1 + len(rows) // max(5, len(points) // 3))
+    labels = seed_labels(rng, points, min(most, _USUAL_SEEDS), most)
+    weights = (labels == np.arange(labels.max() + 1)[:, None]) * rows.weights
+    hyper = family.initial_hyper() if earlier is None else earlier.hyper
+    natural = np.tile(family.natural(family.prior(hyper)), (len(weights), 1))
+    statistics = rows.score(natural)[1](weights)
+    evidence = -np.inf
+    for _ in range(30):
+        if not rows.is_linear:
+            statistics = rows.score(expectations(family, hyper, statistics)[0])[1](weights)
+        hyper = family.tune(hyper, statistics) if earlier is None else hyper
+        previous, evidence = evidence, family.log_evidence(hyper, statistics).sum()
+        if abs(evidence - previous) < 0.01 * len(rows):
+            break
+    return statistics, hyper
 
 
 class _Search:
     """Alternates passes and moves. Every state that it adopts has a higher bound than the last."""
 
     def __init__(
-        self, rng: np.random.Generator, ascent: Ascent, limit: int, stopping: Stopping
+        self,
+        rng: np.random.Generator,
+        ascent: Ascent,
+        limit: int,
+        stopping: Stopping,
+        checkpoint: Checkpoint,
     ) -> None:
         self.rng, self.ascent, self.limit, self.stopping = rng, ascent, limit, stopping
-        self.progress = Progress(stopping)
+        self.progress, self.checkpoint = Progress(stopping), checkpoint
 
-    def seed(self) -> State:
+    def seed(self, earlier: Earlier | None) -> State:
         """Too many clusters, since merging is more reliable than splitting; or a sample's fit."""
-        rows, family = self.ascent.rows, self.ascent.rows.family
-        if not rows.on_host:
-            sample = rows.take(self.rng.choice(len(rows), HOST_ROWS // 2, replace=False))
-            rough = Stopping(1e-4, self.stopping.max_steps)
-            state = fit_mixture(self.rng, sample, self.ascent.sticks, rough, limit=self.limit).state
-            if self.ascent.can_leap:
-                larger = Ascent(self.ascent.sample, self.ascent.sticks)
-                state = larger.evaluate(
-                    state.totals.statistics * len(rows) / len(sample), state.hyper
-                )
-                for _ in range(12):
-                    state = larger.step(state)
-                sample = larger.rows
-            share = sample.weights.sum() / rows.weights.sum()
-            return self.ascent.evaluate(state.totals.statistics / share, state.hyper)
-        points = family.coordinates(rows.x)
-        most = min(self.limit, _MOST_SEEDS, 1 + len(rows) // max(5, len(points) // 3))
-        labels = seed_labels(self.rng, points, min(most, _USUAL_SEEDS), most)
-        weights = (labels == np.arange(labels.max() + 1)[:, None]) * rows.weights
-        hyper = family.initial_hyper()
-        natural = np.tile(family.natural(family.prior(hyper)), (len(weights), 1))
-        statistics = rows.score(natural)[1](weights)
-        evidence = -np.inf
-        for _ in range(30):
-            if not rows.is_linear:
-                statistics = rows.score(expectations(family, hyper, statistics)[0])[1](weights)
-            hyper = family.tune(hyper, statistics)
-            previous, evidence = evidence, family.log_evidence(hyper, statistics).sum()
-            if abs(evidence - previous) < 0.01 * len(rows):
-                break
-        return self.ascent.evaluate(statistics, hyper)
+        ascent, room = self.ascent, self.limit - self.ascent.fixed
+        if earlier is not None and room <= 0:
+            return ascent.evaluate(*earlier)
+        if ascent.rows.on_host:
+            statistics, hyper = _from_geometry(self.rng, ascent.rows, room, earlier)
+        else:
+            statistics, hyper = self._from_sample(room)
+        if earlier is not None:
+            statistics, hyper = np.vstack([earlier.statistics, statistics]), earlier.hyper
+        return ascent.evaluate(statistics, hyper)
 
-    def run(self, state: State) -> State:
-        progress, tolerance = self.progress, self.stopping.tolerance
-        on_host = self.ascent.rows.on_host
-        progress.record(state.bound, state.size)
-        while not progress.exhausted:
-            state, drift = self._settle(state, 4, tolerance * (100 if on_host else 1))
-            if progress.exhausted:
-                break
-            if moved := self._move(state, drift):
-                state = moved
-                progress.record(state.bound, state.size)
-                continue
-            before = state.bound
-            if drift or on_host:
-                state, drift = self._settle(state, 200, tolerance)
-            # If settling changed little, the moves that just failed would fail again.
-            if drift == 0 and state.bound - before < 2 + 100 * tolerance * state.counts.sum():
-                progress.converged = True
-                break
-        return state
+    def _from_sample(self, limit: int) -> tuple[np.ndarray, Hyper]:
+        rows, sticks = self.ascent.rows, self.ascent.sticks
+        sample = rows.take(self.rng.choice(len(rows), HOST_ROWS // 2, replace=False))
+        rough, place = Stopping(1e-4, self.stopping.max_steps), self.checkpoint.within("sample")
+        state = fit_mixture(self.rng, sample, sticks, rough, limit=limit, checkpoint=place).state
+        if self.ascent.can_leap:
+            larger = Ascent(self.ascent.sample, sticks)
+            state = larger.evaluate(state.totals.statistics * len(rows) / len(sample), state.hyper)
+            for _ in range(12):
+                state = larger.step(state)
+            sample = larger.rows
+        return state.totals.statistics * rows.total_weight / sample.total_weight, state.hyper
+
+    def run(self, start: Callable[[], State]) -> State:
+        """Search from the checkpoint if there is one, and otherwise from ``start()``."""
+        progress = self.progress
+        if saved := self.checkpoint.load():
+            state, place, progress.bounds = State(*saved[0]), _Place(*saved[1]), saved[2].tolist()
+            state = state._replace(totals=Totals(*state.totals))
+        else:
+            state, place = start(), _Place()
+            progress.record(state.bound, state.size)
+        while True:
+            self.checkpoint.save((state, place, np.array(progress.bounds)))
+            progress.converged = place.stage == "done"
+            if progress.converged or progress.exhausted:
+                return state
+            state, place = self._advance(state, place)
+
+    def _advance(self, state: State, place: _Place) -> tuple[State, _Place]:
+        """One pass, or one round of moves."""
+        rows, tolerance = self.ascent.rows, self.stopping.tolerance
+        if place.stage == "move":
+            if moved := self._move(state, place.drift):
+                self.progress.record(moved.bound, moved.size)
+                return moved, _Place()
+            is_settled = not (place.drift or rows.on_host)
+            return state, _Place("done" if is_settled else "fine", before=state.bound)
+        is_rough = place.stage == "rough"
+        slack = 100 if is_rough and rows.on_host else 1
+        state, drift = self._pass(state, place.step, tolerance * slack)
+        if drift and place.step + 1 < (4 if is_rough else 200):
+            return state, place._replace(step=place.step + 1)
+        if is_rough:
+            return state, _Place("move", drift=drift)
+        # If settling changed little, the moves that just failed would fail again.
+        is_same = state.bound - place.before < 2 + 100 * tolerance * rows.total_weight
+        return state, _Place("done" if is_same and not drift else "rough")
 
     def clusters(self, state: State) -> np.ndarray:
         proposer = Proposer(self.rng, self.ascent, state)
         return are_clusters(state.counts, lambda component: proposer.best_unions[component])
 
-    def _settle(self, state: State, steps: int, tolerance: float) -> tuple[State, float]:
-        """Make passes. Also returns the last gain, or 0 once that is under ``tolerance`` a row."""
+    def _pass(self, state: State, step: int, tolerance: float) -> tuple[State, float]:
+        """Also returns the gain, or 0 once that is under ``tolerance`` a row."""
+        rows = self.ascent.rows
         # On large data, a fiftieth of a nat for each parameter is not worth another pass.
-        least = 1e-4 if self.ascent.rows.on_host or not tolerance else state.statistics.size / 50
-        gain = np.inf
-        for step in range(steps):
-            if self.progress.exhausted:
-                break
-            tune = step % 3 == 0 or not self.ascent.rows.on_host
-            following = self.ascent.leap(state) or self.ascent.step(state, tune)
-            gain, error = following.bound - state.bound, state.totals.error
-            if gain > -error:
-                state = following
-                self.progress.record(state.bound, state.size)
-            if gain <= 0 or (tune and gain < max(tolerance * state.counts.sum(), least, error)):
-                return state, 0.0
+        least = 1e-4 if rows.on_host or not tolerance else state.statistics.size / 50
+        tune = step % 3 == 0 or not rows.on_host
+        following = self.ascent.leap(state) or self.ascent.step(state, tune)
+        gain, error = following.bound - state.bound, state.totals.error
+        if gain > -error:
+            state = following
+            self.progress.record(state.bound, state.size)
+        if gain <= 0 or (tune and gain < max(tolerance * rows.total_weight, least, error)):
+            return state, 0.0
         return state, gain
 
     def _move(self, state: State, drift: float) -> State | None:
@@ -176,7 +232,8 @@ class _Search:
 
     def _try(self, state: State, drift: float, moves: list[Move], steps: int) -> State | None:
         """The state after the moves and a short refit, if its bound is higher."""
-        trial = self.ascent.evaluate(apply(moves, state.totals.statistics), state.hyper, tune=True)
+        statistics = apply(moves, state.totals.statistics, self.ascent.fixed)
+        trial = self.ascent.evaluate(statistics, state.hyper, tune=True)
         for step in range(steps + 1):
             # Growth must also beat what the same passes would have gained without it.
             margin = 0 if trial.size < state.size else 0.5 + (step + 1) * drift

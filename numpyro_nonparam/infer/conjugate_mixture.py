@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The block for a mixture of a conjugate family that nothing else in the model touches."""
 
+import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,11 +12,12 @@ from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
 from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine.passes import Rows
-from numpyro_nonparam.engine.search import MOST_COMPONENTS, fit_mixture
+from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
+from numpyro_nonparam.engine.search import MOST_COMPONENTS, Earlier, fit_mixture
+from numpyro_nonparam.engine.sources import PooledRows, StreamedRows
 from numpyro_nonparam.families.grouped import encode_groups
 from numpyro_nonparam.infer import factors
-from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
+from numpyro_nonparam.infer.block import Block, BlockFit, Mode, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.observed import (
     joined,
@@ -26,6 +28,7 @@ from numpyro_nonparam.infer.observed import (
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import masks
 from numpyro_nonparam.infer.uses import Use, fingerprint, refuse_changed_units
+from numpyro_nonparam.ops import distributed
 from numpyro_nonparam.posterior.conjugate_rows import ConjugateRows
 from numpyro_nonparam.posterior.mixture import MixtureSummary, in_use
 
@@ -61,7 +64,12 @@ class ConjugateMixture(Block):
             self.factors[self.concentration] = Factor(factors.normal)
         self.latents = list(self.factors)
         self.sites = {*self.latents, *structure.uses[name]}
-        self.factors |= {f"{name}/listed": Factor(None), f"{name}/units": Factor(None)}
+        self.factors |= {f"{name}/{key}": Factor(None) for key in ("listed", "units", "statistics")}
+        uses = [Use(structure.samples[site]) for site in structure.uses[name]]
+        modes: set[Mode] = {"checkpoint", "update"}
+        if not any(use.grouped for use in uses):  # a group could span pieces, or processes
+            modes |= {"processes", "batches"} if len(uses) == 1 else {"processes"}
+        self.modes = frozenset(modes)
 
     def obstacle(self) -> str | None:
         """Why the closed form would fit some other model than this one, if it would."""
@@ -97,6 +105,8 @@ class ConjugateMixture(Block):
     @cached_property
     def _rows(self) -> Rows:
         uses, family = uses_with_data(self.structure, self.name), self._family
+        if tables := uses[0].batches():
+            return StreamedRows(family, tables, uses[0].weights())
         encoded = []
         for use in uses:
             given = use.mixture.covariates if use.censored is None else use.censored
@@ -129,14 +139,35 @@ class ConjugateMixture(Block):
     def _concentration_prior(self) -> Distribution:
         return self.structure.constant(lambda run: run.sites[self.concentration]["fn"])
 
-    def fit(self, settings: Settings) -> BlockFit:
-        rows, size, cap = self._rows, self.process.num_components, self.process.truncation
-        if not rows.weights.all():
-            if not rows.weights.any():
-                raise ValueError(
-                    f"Every row of {self.name!r} is masked, so there is nothing to fit."
-                )
+    def _fitted_rows(self, settings: Settings) -> Rows:
+        """The rows that count, on every process."""
+        rows = copy.copy(self._rows)
+        rows.devices = settings.devices
+        if not rows.weights.any():
+            raise ValueError(f"Every row of {self.name!r} is masked, so there is nothing to fit.")
+        if not (isinstance(rows, StreamedRows) or rows.weights.all()):
             rows = rows.take(np.flatnonzero(rows.weights))
+        if distributed.count() > 1:
+            distributed.agree(fingerprint(self.process), f"prior of {self.name!r}")
+            rows = PooledRows(rows)
+        is_elsewhere = isinstance(rows, StreamedRows | PooledRows)
+        return rows.take(np.arange(len(rows))) if is_elsewhere and len(rows) <= HOST_ROWS else rows
+
+    def _earlier(self, starts: dict[str, np.ndarray]) -> tuple[Earlier, int]:
+        """An earlier fit with its clusters first, in their order, and the number of those."""
+        refuse_changed_units(self.name, starts[f"{self.name}/units"], self.process)
+        statistics = starts[f"{self.name}/statistics"]
+        order = _numbered(starts[self.sticks], starts[f"{self.name}/listed"])
+        strays = np.setdiff1d(np.flatnonzero(statistics[:, 0]), order)
+        hyper = {key: starts[site] for key, site in self.hyper.items()}
+        return Earlier(statistics[np.append(order, strays)], hyper), len(order)
+
+    def fit(self, settings: Settings) -> BlockFit:
+        size, cap = self.process.num_components, self.process.truncation
+        earlier, known = self._earlier(settings.earlier) if settings.earlier else (None, 0)
+        if earlier and cap and len(earlier.statistics) > cap:
+            raise ValueError(f"The posterior has more than the {cap} components of {self.name!r}.")
+        rows = self._fitted_rows(settings)
         if self.concentration is None:
             sticks = self._weights_prior()
         else:
@@ -147,8 +178,17 @@ class ConjugateMixture(Block):
         sticks = replace(sticks, truncation=None if settings.may_grow and cap is None else size)
 
         limit = MOST_COMPONENTS if cap is None else max(cap + 2, 24)
+        prior = np.hstack([sticks.concentration, sticks.log_prior, sticks.discount, cap or 0])
+        distributed.agree(prior, f"prior of {self.name!r}")
+        identity = prior, sticks.symmetric, fingerprint(self.process), rows.sums, rows.log_base
         state, progress, listed, needed = fit_mixture(
-            settings.rng, rows, sticks, settings.stopping, limit=limit
+            settings.rng,
+            rows,
+            sticks,
+            settings.stopping,
+            limit=limit,
+            earlier=earlier,
+            checkpoint=settings.checkpoint.within("mixture", identity, rows.total_weight),
         )
         if sticks.truncation is None:
             if state.size >= MOST_COMPONENTS:
@@ -157,17 +197,25 @@ class ConjugateMixture(Block):
         elif needed > size - (cap is None or (sticks.symmetric and size > 1)):
             report_full(self.name, cap, size, needed)
 
-        family = rows.family
-        statistics = np.pad(state.statistics, ((0, size - state.size), (0, 0)))
+        family, order, ranks = rows.family, np.arange(state.size), 1.0 * listed
+        if earlier:
+            order = sticks.order(state.statistics[:, 0])
+            ranks = np.where(np.arange(state.size) < known, 1 + np.arange(state.size), 0.0)
+            ranks[known:] = listed[known:] * (1 + known)
+        statistics, totals = (
+            np.pad(array[order], ((0, size - state.size), (0, 0)))
+            for array in (state.statistics, state.totals.statistics)
+        )
         starts = {site: state.hyper[key] for key, site in self.hyper.items()}
         starts[self.sticks], starts[f"{self.name}/units"] = (
             statistics[:, 0],
             fingerprint(self.process),
         )
-        starts[f"{self.name}/listed"] = np.pad(1.0 * listed, (0, size - state.size))
+        starts[f"{self.name}/listed"] = np.pad(ranks[order], (0, size - state.size))
+        starts[f"{self.name}/statistics"] = totals
         starts[self.atoms] = factors.pack(family.update(family.prior(state.hyper), statistics))
         if self.concentration is not None:
-            chances = sticks.posterior(state.statistics[:, 0])[0]
+            chances = sticks.posterior(statistics[: state.size, 0])[0]
             mean = chances @ grid
             variance = chances @ (grid - mean) ** 2 + (grid[1] - grid[0]) ** 2 / 12
             starts[self.concentration] = np.array([mean, np.sqrt(variance)])
@@ -184,7 +232,7 @@ class ConjugateMixture(Block):
         prior = family.prior({key: fitted[site].start for key, site in self.hyper.items()})
         posteriors = factors.posteriors(fitted[self.atoms], family, prior)
         order, weights = (
-            in_use(counts, fitted[f"{self.name}/listed"].start),
+            _numbered(counts, fitted[f"{self.name}/listed"].start),
             sticks.mean_weights(counts),
         )
         parameters = jax.tree.map(lambda a, b: np.concatenate([a[order], [b]]), posteriors, prior)
@@ -200,6 +248,12 @@ class ConjugateMixture(Block):
         return {
             self.name: MixtureSummary(weights[order], scores, family, read, None, counts[order])
         }
+
+
+def _numbered(counts: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """The clusters by rank, then by size. An update ranks the earlier ones to keep their order."""
+    order = in_use(counts, ranks)
+    return order[np.argsort(ranks[order], kind="stable")]
 
 
 def _quadrature(prior: Distribution) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -28,9 +28,15 @@ def joined(parts: list[Any], axis: int = 0) -> Any:
 
 def observed(structure: Structure, name: str) -> Observed:
     uses, process = uses_with_data(structure, name), structure.run.processes[name]
-    values, covariates, groups = joined([use.values() for use in uses]), None, None
-    if all(use.mixture.covariates is not None for use in uses):
-        covariates = joined([np.asarray(use.mixture.covariates, float) for use in uses])
+    values: Any
+    covariates: Any = None
+    groups = None
+    if tables := uses[0].batches():
+        values, covariates = [*tables, None][:2]
+    else:
+        values = joined([use.values() for use in uses])
+        if all(use.mixture.covariates is not None for use in uses):
+            covariates = joined([np.asarray(use.mixture.covariates, float) for use in uses])
     if any(use.grouped for use in uses):
         own = [
             np.asarray(u.grouped.groups) if u.grouped else np.arange(len(u.weights())) for u in uses

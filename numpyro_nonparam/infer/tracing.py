@@ -3,6 +3,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
 from numpyro_nonparam.ops.arrays import Array, namespace
+from numpyro_nonparam.ops.batches import Batches, as_rows
 from numpyro_nonparam.processes.conditional import NeedsCovariates
 from numpyro_nonparam.processes.messages import announced_name
 
@@ -107,7 +109,7 @@ class _Chooser(AllRows):
             msg["value"] = _check_rows(msg) if is_row else msg["value"]
 
 
-def _check_rows(site: Site) -> np.ndarray:
+def _check_rows(site: Site) -> Any:
     values, fn = site["value"], site["fn"]
     for mask, _ in masks(fn):
         if isinstance(mask, jax.core.Tracer):
@@ -123,6 +125,9 @@ def _check_rows(site: Site) -> np.ndarray:
         raise ValueError(NeedsCovariates.MESSAGE)
     if any(isinstance(wrapper, _RESHAPING) for wrapper in wrappers):
         values = np.asarray(values, float)  # these are not values of the mixture itself
+    elif getattr(mixture, "family", None) and Batches in map(type, (values, mixture.covariates)):
+        values = values if isinstance(values, Batches) else Batches(as_rows(values))
+        values = values.map(partial(mixture.family.check, name=site["name"]))
     else:
         values = mixture.check(values, site["name"])
     rows = values.shape[: max(values.ndim - fn.event_dim, 0)]

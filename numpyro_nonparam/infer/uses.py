@@ -13,6 +13,7 @@ from numpyro.distributions import Distribution, RightCensoredDistribution
 from numpyro_nonparam.distributions import StickMixture
 from numpyro_nonparam.infer.tracing import Site, masks, peel, rows_of
 from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.batches import Batches
 from numpyro_nonparam.processes.conditional import Grouped
 
 
@@ -57,6 +58,13 @@ class Use:
     def values(self) -> Any:
         values = rows_of(self.site)[0]
         return values if scipy.sparse.issparse(values) else np.asarray(values, float)
+
+    def batches(self) -> list[Batches]:
+        """If the rows are streamed, their values and any covariates. Otherwise nothing."""
+        if not isinstance(self.site["value"], Batches):
+            return []
+        tables = [self.site["value"], self.mixture.covariates]
+        return [t if isinstance(t, Batches) else Batches(t) for t in tables if t is not None]
 
     def table(self) -> np.ndarray:
         """Numbers that place each unit: what its gate and components are given, then its values."""

@@ -2,9 +2,11 @@
 """Rows that are read a piece at a time, and never held whole."""
 
 import copy
+import math
 import mmap
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, NoReturn
 
 import jax
@@ -12,10 +14,15 @@ import numpy as np
 import scipy.sparse
 
 from numpyro_nonparam.ops.inputs import numbered
+from numpyro_nonparam.ops.memory import refuse_large
 
 # Up to these sizes an array is simply loaded: rows if it is mapped, and cells if it is in memory.
 _MAPPED_ROWS, _CELLS = 10_000, 2**23
 _HEAD_ROWS = 64
+_NOT_LOADED = (
+    "This needs all the rows in memory, but they are `Batches`. Only StickVI reads those, when the "
+    "model observes them unchanged and its fit has a closed form. Pass an array, or a sample."
+)
 
 
 class Batches:
@@ -73,11 +80,7 @@ class Batches:
         return f"Batches(shape={self.shape})"
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "This needs all the rows in memory, but they are `Batches`. Only StickVI reads those, "
-            "when the model observes them unchanged and its fit has a closed form. Pass an array, "
-            "or a sample of the rows."
-        )
+        raise TypeError(_NOT_LOADED)
 
     def map(self, function: Callable[[Any], Any]) -> "Batches":
         """These rows, with a function applied to each piece as it is read. It must keep rows."""
@@ -88,6 +91,7 @@ class Batches:
     def pieces(self, size: int) -> Iterator[Callable[[], Any]]:
         """For each run of ``size`` rows, in order, a function that any thread may call for them."""
         starts = range(0, len(self), size)
+        raw: Iterator[Any]
         if self._is_array:
             raw = (rows_at(self.source, slice(start, start + size)) for start in starts)
         else:
@@ -114,8 +118,9 @@ class Batches:
         return rows
 
     def _batches(self) -> Iterator[Any]:
+        batches: Iterable[Any]
         if self._is_array:
-            size = max(_CELLS // 8 // int(np.prod(self.source.shape[1:])), 1)
+            size = rows_in_piece(self.source)
             batches = (rows_at(self.source, slice(i, i + size)) for i in range(0, len(self), size))
         else:
             batches = self.source if isinstance(self.source, Iterable) else self.source()
@@ -140,6 +145,11 @@ class Batches:
             yield batch
         if start < len(self):
             raise ValueError(f"The source gave {start} of its {len(self)} rows. {rule}")
+
+
+def refuse_batches(*values: Any) -> None:
+    if any(isinstance(value, Batches) for value in values):
+        raise TypeError(_NOT_LOADED)
 
 
 def _spelled(rows: Any) -> str:
@@ -190,6 +200,41 @@ def stacked(parts: list[Any]) -> Any:
 
         return pd.concat(parts, ignore_index=True)
     return np.concatenate(parts)
+
+
+def joined_rows(parts: Iterator[np.ndarray], rows: int) -> np.ndarray:
+    """Results for runs of rows, end to end. They are written in place, and so never held twice."""
+    first = next(parts)
+    joined, end = np.empty((rows, *first.shape[1:]), first.dtype), 0
+    for part in chain([first], parts):
+        joined[end : (end := end + len(part))] = part
+    return joined
+
+
+def empty_rows(values: Any) -> np.ndarray:
+    """The positions of the rows whose cells are all missing."""
+    if isinstance(values, Batches):
+        pieces = enumerate(values.pieces(size := rows_in_piece(values)))
+        return np.concatenate([i * size + empty_rows(read()) for i, read in pieces])
+    if scipy.sparse.issparse(values):
+        return np.zeros(0, int)
+    table = values.reshape(len(values), -1)
+    first = np.flatnonzero(np.isnan(table[:, 0]))
+    return first[np.isnan(table[first]).all(axis=1)]
+
+
+def loaded(values: Any) -> Any:
+    """All the rows in memory, for a result that is as large as they are."""
+    if not isinstance(values, Batches):
+        return values
+    if not values.in_memory:
+        refuse_large("The table", values.shape, 8, "Use `post.on` with a slice of the rows.")
+    return values.take(np.arange(len(values)))
+
+
+def rows_in_piece(table: Any) -> int:
+    """So many rows as take a few megabytes."""
+    return max(2**18 // max(math.prod(table.shape[1:]), 1), 256)
 
 
 def is_mapped(array: Any) -> bool:

@@ -13,6 +13,7 @@ from numpyro_nonparam.distributions import StickMixture
 from numpyro_nonparam.engine.passes import Rows
 from numpyro_nonparam.families.base import Family, Incomplete, Parameters
 from numpyro_nonparam.ops.arrays import Array, normalize
+from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.posterior.estimates import atom_draws
 from numpyro_nonparam.posterior.forecast import OverDraws, over
 
@@ -44,7 +45,7 @@ class ConjugateRows:
         return self.rows.family.natural(self._posteriors)
 
     def _by_chunk(self, function: Callable[[Rows], np.ndarray]) -> np.ndarray:
-        return np.concatenate(self.rows.by_chunk(function, len(self.weights)))
+        return self.rows.per_row(function, len(self.weights))
 
     def _logits(self, chunk: Rows) -> np.ndarray:
         return chunk.score(self._natural)[0] + self.log_weights[:, None]
@@ -56,6 +57,9 @@ class ConjugateRows:
         return atom_draws(self.family, self._posteriors)
 
     def probs(self) -> np.ndarray:
+        if not self.rows.in_memory:
+            shape = len(self.rows), len(self.log_weights)
+            refuse_large("`probs`", shape, 8, "Use `post.on` with a slice of the rows.")
         return self._by_chunk(lambda chunk: normalize(self._logits(chunk))[0].T)
 
     def labels(self) -> np.ndarray:
