@@ -196,6 +196,12 @@ class _RelaxedScores:
     def probs(self) -> np.ndarray:
         return expit(self._rows[0].T)
 
+    def log_density(self) -> np.ndarray:
+        raise ValueError(
+            "Only a linear-Gaussian feature model has a closed-form bound for each row. "
+            "`post.to_arviz()` gives any model's pointwise log-likelihoods."
+        )
+
     def imputed(self) -> np.ndarray:
         joint, (logits, point) = self.joint, self._rows
         draws = RelaxedFeatures(joint).draws(logits)

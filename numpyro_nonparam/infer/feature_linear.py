@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from scipy.special import expit, rel_entr
 
 from numpyro_nonparam.engine.feature_linear import LinearFeatures, Loadings, Table, energies
 from numpyro_nonparam.engine.feature_scales import Learned
@@ -121,18 +122,21 @@ class _LinearScores:
         return self.scale
 
     @cached_property
-    def _probs(self) -> np.ndarray:
+    def precision(self) -> np.ndarray:
+        """Of each column's noise."""
         noise = self.form.priors.noise
-        if isinstance(noise, Learned):
-            normal = normal_parameters(self.fitted[self.form.scales["noise"]])
-            precision = noise.belief(np.reshape(normal, (2, -1))).mean
-        else:
-            precision = noise.value
+        if not isinstance(noise, Learned):
+            return noise.value * np.ones(self.form.num_columns)
+        normal = normal_parameters(self.fitted[self.form.scales["noise"]])
+        return noise.belief(np.reshape(normal, (2, -1))).mean * np.ones(self.form.num_columns)
+
+    @cached_property
+    def _probs(self) -> np.ndarray:
         # The intercept is taken out of the table, which leaves zeros in its place.
         mean, scale = (np.pad(array.T, ((0, 0), (1, 0))) for array in (self.mean, self.scale))
         loadings, table = Loadings.independent(mean, scale**2), self.block.table(self.intercept)
         hints, chunks = self.block.features.hints(self.fitted), []
-        for chunk, energy in energies(table, loadings, precision, self.log_odds):
+        for chunk, energy in energies(table, loadings, self.precision, self.log_odds):
             probs = energy.search()
             for hint in hints:
                 probs = energy.better(probs, energy.sweep(hint[:, chunk]))
@@ -141,6 +145,16 @@ class _LinearScores:
 
     def probs(self) -> np.ndarray:
         return self._probs
+
+    def log_density(self) -> np.ndarray:
+        probs, residuals = self._probs, self.block.table(self.intercept).values
+        squares = (residuals - probs @ self.mean) ** 2 + probs @ self.scale**2
+        squares += (probs * (1 - probs)) @ self.mean**2
+        cells = (np.log(self.precision / (2 * np.pi)) - self.precision * squares) / 2
+        divergence = rel_entr(probs, expit(self.log_odds)) + rel_entr(
+            1 - probs, expit(-self.log_odds)
+        )
+        return (cells * self.block.seen).sum(axis=1) - divergence.sum(axis=1)
 
     def imputed(self) -> np.ndarray:
         means = self._probs @ self.mean + self.intercept + self.form.offset

@@ -22,6 +22,8 @@ class FeatureScores(Protocol):
 
     def probs(self) -> np.ndarray: ...
 
+    def log_density(self) -> np.ndarray: ...
+
     def imputed(self) -> np.ndarray: ...
 
 
@@ -69,6 +71,11 @@ class FeatureSummary(Summary):
     def probs(self) -> np.ndarray:
         """Each row's chance of each feature, of shape ``(rows, num_features)``."""
         return self._scores.probs()
+
+    @cached_property
+    def log_density(self) -> np.ndarray:
+        """In the linear-Gaussian model, a lower bound on each row's predictive log density."""
+        return self._scores.log_density()
 
     @cached_property
     def imputed(self) -> np.ndarray:
