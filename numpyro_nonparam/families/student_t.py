@@ -9,14 +9,47 @@ from numpyro_nonparam.families import moments
 from numpyro_nonparam.families.base import Scorer
 from numpyro_nonparam.families.gaussian import Gaussian
 from numpyro_nonparam.families.predictive import log_kernel
-from numpyro_nonparam.families.real import one_number
+from numpyro_nonparam.families.real import RealFamily, one_number
 from numpyro_nonparam.families.real_sites import NormalWishart
 from numpyro_nonparam.ops.arrays import Array, namespace
 
 _TAILS = 8.0
 
 
-class StudentT(Gaussian):
+class HeavyTails(RealFamily):
+    """
+    Student-t noise for a family of normal ones. The statistics are the count, then the moments
+    weighted by each row's latent precision :math:`u`. The first natural parameter is half the log
+    determinant, and the others give minus half the squared distance.
+    """
+
+    tails: float
+
+    def features(self, x: Array) -> Array:
+        """The statistics at :math:`u = 1`."""
+        features = super().features(x)
+        return namespace(x).concatenate([features[:1], features])
+
+    def scorer(self, x: Array) -> Scorer:
+        xp, (structure, noise) = namespace(x), self._moment_structure()
+        step, data = moments.local_step(structure, x, noise), x[-self.size :]
+        cells = self.size if xp is not np or self.compiles(x) else (~np.isnan(data)).sum(axis=0)
+
+        def score(natural: Array) -> Any:
+            quadratic, log_volume, summarize = step(natural[:, 1:])
+            distances = xp.maximum(-2 * quadratic, 0)
+
+            def statistics(shares: Array) -> Array:
+                weights = shares * (self.tails + cells) / (self.tails + distances)
+                return xp.concatenate([shares.sum(1, keepdims=True), summarize(weights, shares)], 1)
+
+            kernel = log_kernel(self.tails, cells, distances).astype(natural.dtype)
+            return natural[:, :1] + log_volume + kernel, statistics
+
+        return score
+
+
+class StudentT(HeavyTails, Gaussian):
     r"""
     Student-t components with :math:`\tau` degrees of freedom, under the prior of
     :class:`Gaussian`:
@@ -33,7 +66,6 @@ class StudentT(Gaussian):
     """
 
     scale_name = "scale_matrix"
-    tails: float
 
     def __init__(self, *args: Any, tails: float = _TAILS, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -45,28 +77,6 @@ class StudentT(Gaussian):
         family = super().from_data(y, covariance=covariance)
         family.tails = float(one_number(tails, "tails", 0))
         return family
-
-    def features(self, x: Array) -> Array:
-        """The statistics at :math:`u = 1`."""
-        features = super().features(x)
-        return namespace(x).concatenate([features[:1], features])
-
-    def scorer(self, x: Array) -> Scorer:
-        xp, step = namespace(x), moments.local_step(self.structure, x, self.noise)
-        cells = self.size if xp is not np or self.compiles(x) else (~np.isnan(x)).sum(axis=0)
-
-        def score(natural: Array) -> Any:
-            quadratic, log_volume, summarize = step(natural[:, 1:])
-            distances = xp.maximum(-2 * quadratic, 0)
-
-            def statistics(shares: Array) -> Array:
-                weights = shares * (self.tails + cells) / (self.tails + distances)
-                return xp.concatenate([shares.sum(1, keepdims=True), summarize(weights, shares)], 1)
-
-            kernel = log_kernel(self.tails, cells, distances).astype(natural.dtype)
-            return natural[:, :1] + log_volume + kernel, statistics
-
-        return score
 
     def update(self, prior: NormalWishart, statistics: Array) -> NormalWishart:
         return self._update(prior, statistics[..., 0], statistics[..., 1:])
