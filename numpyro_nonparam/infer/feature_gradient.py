@@ -43,7 +43,7 @@ class RelaxedFeatureBlock(Block):
     """
 
     def __init__(self, features: FeatureSites, obstacle: str) -> None:
-        self.features, self.obstacle, self.sites = features, obstacle, features.connected
+        self.features, self.reason, self.sites = features, obstacle, features.connected
         structure = features.structure
         if not (features.is_plain(features.sticks) and is_unscaled(structure.samples[features.z])):
             raise ValueError(
@@ -130,7 +130,7 @@ class RelaxedFeatureBlock(Block):
         name, size = self.features.name, roomy_size(3 * self.features.size // 2)
         model, args, kwargs, _ = self.features.structure.call
         features = FeatureSites(Structure(Capacities(model, {name: size}), args, kwargs), name)
-        fit = RelaxedFeatureBlock(features, self.obstacle).fit(settings, state.probs)
+        fit = RelaxedFeatureBlock(features, self.reason).fit(settings, state.probs)
         return fit._replace(sizes={name: size} | fit.sizes)
 
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
