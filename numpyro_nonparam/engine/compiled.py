@@ -94,8 +94,9 @@ class CompiledPass:
         shared = self._shared(natural, log_weights, dtype)
         results = self.devices.map(_kernel(_draw, layout.lanes), shared, blocks)
         for start, result in zip(starts, results, strict=True):
-            labels, *rest = (a.ravel()[: len(self.rows) - start] for a in jax.device_get(result))
-            yield start, np.minimum(labels, len(natural) - 1), *rest
+            used = len(self.rows) - start
+            labels, evidence, fit = (part.ravel()[:used] for part in jax.device_get(result))
+            yield start, np.minimum(labels, len(natural) - 1), evidence, fit
 
     def _shared(self, natural: np.ndarray, log_weights: np.ndarray, dtype: Any) -> Any:
         spare = bucket(len(natural)) - len(natural)

@@ -111,7 +111,7 @@ class PooledRows(Rows):
 
 def refuse_copies(rows: int, sums: np.ndarray, head: Any) -> None:
     """Refuse shares that are all one data set, which would count once for each process."""
-    mark = zlib.crc32(np.ascontiguousarray(head if isinstance(head, np.ndarray) else head.data))
+    mark = zlib.crc32((head if isinstance(head, np.ndarray) else head.data).tobytes())
     marks = distributed.gather(np.append(sums, [rows, mark]))
     if len(marks) > 1 and rows >= 50 and all(np.array_equal(marks[0], other) for other in marks):
         raise ValueError(

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpyro.primitives import Messenger
 from numpyro.util import is_prng_key
 from tqdm.auto import tqdm
 
@@ -105,8 +106,14 @@ class StickVI:
     def _run(self, rng_key: Array, earlier: Posterior | None, args: Any, kwargs: Any) -> Posterior:
         if not is_prng_key(rng_key):
             raise TypeError("`run` takes a key first, as in `run(jax.random.key(0), y)`.")
+        # A posterior's own model has the sizes, and if it was loaded the prior, of its fit.
+        model = (
+            earlier.model
+            if earlier is not None and _wraps(earlier.model, self.model)
+            else self.model
+        )
         with distributed.together():
-            plan = Plan(self.model, args, kwargs)
+            plan = Plan(model, args, kwargs)
             if plan.structure.call.is_batch:
                 raise ValueError(
                     "A plate stands for more rows than the arguments hold. StickVI chunks the data "
@@ -122,7 +129,6 @@ class StickVI:
                 f"StickVI did not converge in {self.stopping.max_steps} steps. Raise `max_steps`.",
                 stacklevel=3,
             )
-        model = self.model
         if fit.sizes:
             if isinstance(model, Capacities):
                 model = Capacities(model.fn, model.sizes | fit.sizes)
@@ -159,6 +165,10 @@ class StickVI:
                 raise
         store.write(finished=True)
         return fit
+
+
+def _wraps(outer: Any, model: Any) -> bool:
+    return outer is model or (isinstance(outer, Messenger) and _wraps(outer.fn, model))
 
 
 def _starts(posterior: Posterior, plan: Plan) -> dict[str, np.ndarray]:
