@@ -7,6 +7,8 @@ from typing import Any
 from numpyro_nonparam import distributions, families, models, plugin, truncation
 from numpyro_nonparam.distributions import GEM, RelaxedBernoulli, StickBreaking
 from numpyro_nonparam.infer import AutoIBPGuide, AutoStickGuide, CRPGibbs, StickVI
+from numpyro_nonparam.ops.batches import Batches
+from numpyro_nonparam.ops.distributed import alone
 from numpyro_nonparam.posterior import Posterior
 from numpyro_nonparam.processes import IBP, DPMixture, Gate, remember
 
@@ -15,6 +17,7 @@ __all__ = [
     "IBP",
     "AutoIBPGuide",
     "AutoStickGuide",
+    "Batches",
     "CRPGibbs",
     "DPMixture",
     "Gate",
@@ -22,6 +25,7 @@ __all__ = [
     "RelaxedBernoulli",
     "StickBreaking",
     "StickVI",
+    "alone",
     "distributions",
     "families",
     "models",

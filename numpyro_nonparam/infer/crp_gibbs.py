@@ -24,6 +24,8 @@ from numpyro_nonparam.infer.crp_sampler import CRPState, Sampler
 from numpyro_nonparam.infer.sources import Sampled
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.batches import refuse_batches
+from numpyro_nonparam.ops.distributed import refuse_shares
 from numpyro_nonparam.posterior import Posterior
 from numpyro_nonparam.posterior.diagnostics import diagnose
 from numpyro_nonparam.posterior.source import Arguments
@@ -133,6 +135,8 @@ class CRPGibbs(MCMCKernel):
         self, rng_key: Array, num_warmup: int, init_params: Any, model_args: Any, model_kwargs: Any
     ) -> CRPState:
         kwargs = dict(model_kwargs or {})
+        refuse_batches(*model_args, *kwargs.values())
+        refuse_shares("CRPGibbs")
         is_block, given = GIBBS_SITES_KWARG in kwargs, kwargs.pop(GIBBS_SITES_KWARG, {})
         self._read(model_args, kwargs, list(given), is_block)
         sampler, values = self._sampler, init_params or {}

@@ -11,6 +11,7 @@ import scipy.sparse
 
 from numpyro_nonparam.families.base import Family, Incomplete
 from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.batches import empty_rows, loaded
 from numpyro_nonparam.ops.inputs import as_numbers
 from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.posterior.estimates import atom_columns, shares
@@ -101,11 +102,9 @@ class MixtureSummary(Summary):
     def _empty(self) -> np.ndarray:
         """The rows that hold nothing. They get the weights, which no approximation then blurs."""
         values, _, groups, *_ = self._observed
-        if groups is not None or scipy.sparse.issparse(values):
+        if groups is not None:
             return np.zeros(0, int)
-        table = values.reshape(len(values), -1)
-        first = np.flatnonzero(np.isnan(table[:, 0]))
-        return first[np.isnan(table[first]).all(axis=1)]
+        return empty_rows(values)
 
     @cached_property
     def _probs(self) -> np.ndarray:
@@ -145,7 +144,7 @@ class MixtureSummary(Summary):
         if self._joined is not None:
             return self.probs.argmax(axis=1)
         labels = self._scores.labels()
-        labels[self._empty] = 0
+        labels[self._empty] = self._shares.argmax()
         return labels
 
     @cached_property
@@ -172,6 +171,7 @@ class MixtureSummary(Summary):
 
     def _impute(self, rng: np.random.Generator | None) -> Any:
         values, covariates, groups, frame, *_ = self._observed
+        values, covariates = loaded(values), loaded(covariates)
         if scipy.sparse.issparse(values) or self.family is None:
             return values.copy()
         table, probs = values.reshape(len(values), -1).copy(), self._probs

@@ -17,6 +17,7 @@ from numpyro_nonparam.distributions.stick_mixture import from_tfp
 from numpyro_nonparam.distributions.tfp import as_numpyro
 from numpyro_nonparam.families import Family
 from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.batches import refuse_batches
 from numpyro_nonparam.ops.inputs import as_numbers, factorize, refuse
 from numpyro_nonparam.ops.special import logsumexp
 
@@ -47,7 +48,12 @@ class RowMixture(StickMixture):
             return self.family.check(data, name)
         return check_support(self.component, data, name)
 
+    def sample_with_intermediates(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        refuse_batches(self.covariates)
+        return super().sample_with_intermediates(key, sample_shape)
+
     def _against_components(self, value: Any) -> Array:
+        refuse_batches(self.covariates)
         if not isinstance(value, jax.Array | np.ndarray):
             value = np.asarray(value) if self.family is None else self.family.check(value, "value")
         return super()._against_components(

@@ -19,6 +19,7 @@ from numpyro_nonparam.distributions.tfp import as_numpyro
 from numpyro_nonparam.distributions.util import check_size
 from numpyro_nonparam.families import Family
 from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.batches import Batches
 from numpyro_nonparam.ops.inputs import as_covariates
 from numpyro_nonparam.ops.sticks import log_stick_weights
 from numpyro_nonparam.processes.arguments import check_number, positive_prior
@@ -166,7 +167,11 @@ class DPMixture(RowMixture):
         if self._conditional is None and (self.gate is None or gate_x is not None):
             raise ValueError("Neither these components nor their weights take these covariates.")
         component, log_weights, covariates, inputs = self._plain, self.log_weights, None, None
-        if self._conditional is not None:
+        if self._conditional is not None and self.family and isinstance(x, Batches):
+            # StickVI reads the covariates itself, so one row's components give just the shapes.
+            covariates = x.map(self.family.check_covariates)
+            component = self._conditional(covariates.head[:1])
+        elif self._conditional is not None:
             covariates = self.family.check_covariates(x) if self.family else _function_covariates(x)
             component = self._conditional(covariates)
         if self.gate is not None:
