@@ -45,6 +45,6 @@ class Inputs:
 
     def design(self, x: Array) -> Array:
         """A one, then the checked covariates in standard units: ``(n, 1 + size)``."""
-        standard = self.units.standardize(x.reshape(len(x), -1))
+        standard = self.units.standardize(x.reshape(len(x), self.size))
         xp = namespace(standard)
-        return xp.concatenate([xp.ones_like(standard[:, :1]), standard], axis=1)
+        return xp.concatenate([xp.ones((len(x), 1), standard.dtype), standard], axis=1)
