@@ -1,0 +1,147 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The search for a corpus's topics: when to pass, when to move, when to stop."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_nonparam.engine.checkpoint import Checkpoint
+from numpyro_nonparam.engine.progress import Progress, Stopping, compatible
+from numpyro_nonparam.engine.threads import serial_blas
+from numpyro_nonparam.engine.topics.moves import Removals, remove, split
+from numpyro_nonparam.engine.topics.passes import Corpus, State
+from numpyro_nonparam.ops import distributed
+
+MOST_TOPICS = 1000
+"""Where growth stops if nothing else stops it."""
+
+# Real text rewards ever smaller topics, by ever less. So each of K topics must be worth K times
+# this many nats for each token of the corpus.
+_RESOLUTION = 4e-6
+# Until the topics differ, the counts say only that the concentration and smoothing are infinite.
+_WARM_PASSES = 6
+# Up to this many topics, passes are cheap enough for the search to be thorough.
+_FEW = 48
+# What counts as no gain for a token, in tolerances: with few topics, and with more.
+_SLACK_FEW, _SLACK_MANY = 30, 500
+
+
+class Stage(NamedTuple):
+    """All that the search knows between rounds, as a tree of arrays."""
+
+    state: State
+    splits: int
+    """How many topics the next round splits. With none, the rounds are over."""
+    binds: bool = False
+    """Whether the cap has removed a topic that was worth keeping."""
+
+
+class Search:
+    """
+    Rounds of splitting topics, refitting and removing those that are not worth their price.
+
+    :param cap: the most topics to keep.
+    """
+
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        corpus: Corpus,
+        stopping: Stopping,
+        cap: int = MOST_TOPICS,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        self.rng, self.corpus, self.cap, self.progress = rng, corpus, cap, Progress(stopping)
+        self.checkpoint = checkpoint or Checkpoint()
+
+    @serial_blas()
+    def run(self, start: int | None = None) -> Stage:
+        """:param start: the number of random topics to begin with."""
+        stage, progress = self._load() or self.begin(start), self.progress
+        while True:
+            self._save(stage)
+            if progress.converged or progress.exhausted:
+                return stage
+            stage = self.round(stage) if stage.splits else self.finish(stage)
+
+    def _save(self, stage: Stage) -> None:
+        state, progress = stage.state, self.progress
+        if self.checkpoint.is_shared:
+            state = state._replace(documents=np.hstack(distributed.gather(state.documents)))
+        self.checkpoint.save((state, *stage[1:], np.array(progress.bounds), progress.converged))
+
+    def _load(self) -> Stage | None:
+        if (saved := self.checkpoint.load()) is None:
+            return None
+        arrays, splits, binds, bounds, converged = saved
+        self.progress.bounds, self.progress.converged = bounds.tolist(), bool(converged)
+        state, first = State(*arrays), self.corpus.place.documents
+        own = state.documents[:, first : first + self.corpus.num_documents]
+        return Stage(state._replace(documents=own), int(splits), bool(binds))
+
+    def price(self, size: int) -> float:
+        """What removing one of ``size`` topics must cost, for it to be kept."""
+        tokens = self.corpus.tokens
+        # The floors are the score's own noise, and odds of 100 to 1.
+        return max(_RESOLUTION * size * tokens, math.sqrt(tokens) / 4, math.log(100))
+
+    def begin(self, size: int | None) -> Stage:
+        corpus = self.corpus
+        # With nearly a topic for each word, the fit would settle on topics of one word.
+        most = min(250, self.cap + 4, 1 + corpus.num_words // 2)
+        state = corpus.random_state(self.rng, size or min(int(corpus.tokens**0.5 / 3) + 8, most))
+        state, binds = self._prune(self._passes(self._passes(state, _WARM_PASSES, False), 8))
+        return Stage(state, state.size if state.size <= 2 * _FEW else state.size // 3, binds)
+
+    def round(self, stage: Stage) -> Stage:
+        old = stage.state
+        new, binds = self._prune(self._passes(split(self.rng, self.corpus, old, stage.splits), 5))
+        growth, gain = new.size - old.size, new.score - old.score
+        if old.size > _FEW:
+            is_steady = gain < 0 or growth <= old.size // 20
+            splits = 0 if is_steady else min(2 * growth + new.size // 8, new.size)
+        elif gain > 3 * self.price(new.size):
+            splits = new.size
+        else:
+            splits = stage.splits // 3  # fewer at once disturb the other topics less
+        return Stage(new if gain > 0 else old, splits, stage.binds or binds)
+
+    def finish(self, stage: Stage) -> Stage:
+        """Pass until the score is still, and until the topics are all worth keeping."""
+        old, progress = stage.state, self.progress
+        # Passes write in place, and the checkpoint holds these arrays.
+        state = old._replace(words=old.words.copy(), documents=old.documents.copy())
+        state, binds = self._prune(self._passes(state, 1, most=progress.stopping.max_steps))
+        progress.converged = old.size - state.size <= old.size // 20 and not progress.exhausted
+        return Stage(state, 0, stage.binds or binds)
+
+    def _passes(self, state: State, least: int, learn: bool = True, most: int = 0) -> State:
+        """Make ``least`` passes, and then more while they gain, up to ``most``."""
+        is_few, progress = state.size <= _FEW, self.progress
+        slack = (_SLACK_FEW if is_few else _SLACK_MANY) * progress.stopping.tolerance
+        for step in range(max(least * (6 if learn and is_few else 1), most)):
+            before, state = state.score, self.corpus.sweep(state, learn)
+            progress.record(state.score, state.size)
+            is_still = step + 1 >= least and state.score - before < slack * self.corpus.tokens
+            if is_still or progress.exhausted:
+                break
+        return state
+
+    def _prune(self, state: State) -> tuple[State, bool]:
+        """Remove topics that are not worth their price, then any beyond the cap, if it binds."""
+        binds = False
+        while state.size > max(self.corpus.kept, 1):
+            moves = sorted(Removals(self.corpus, state).priced(), key=lambda move: -move.gain)
+            chosen: list = []
+            for move in compatible(moves, 0):
+                if move.gain > -self.price(state.size - len(chosen)):
+                    chosen.append(move)
+            if not chosen and state.size > self.cap:
+                chosen, binds = compatible(moves, 0)[: state.size - self.cap], True
+            if not chosen:
+                break
+            state = self._passes(remove(state, chosen), 2)
+            if _FEW < state.size <= self.cap and len(chosen) < state.size // 8:
+                break
+        return state, binds
