@@ -117,7 +117,7 @@ class DPMixture(RowMixture):
             gate = copy.copy(gate)
             gate.inputs = remember(f"{name}/gate", gate.inputs)
 
-        size = announce(self, name, "sticks", truncation or _default_size(concentration, discount))
+        size = announce(self, name, "sticks", truncation or default_size(concentration, discount))
         plate = component_plate(f"{name}/components", size, f"DPMixture({name!r})")
         if hasattr(concentration, "log_prob"):
             concentration = numpyro.sample(f"{name}/concentration", positive_prior(concentration))
@@ -139,7 +139,7 @@ class DPMixture(RowMixture):
         self._plain: Any = component
         self._conditional: Callable[[Array], Distribution] | None = None
         if isinstance(component, Family):
-            atoms = self._sample_family(name, component, plate)
+            atoms = sample_family(self, name, plate)
             self._plain = None if component.needs_covariates else component.component(atoms)
             if component.takes_covariates:
                 self._conditional = partial(component.component, atoms)
@@ -188,19 +188,20 @@ class DPMixture(RowMixture):
         )
         return rows
 
-    def _sample_family(self, name: str, family: Family, plate: numpyro.plate) -> Array:
-        hyper = {
-            key: numpyro.sample(f"{name}/{key}", fn) for key, fn in family.hyperpriors().items()
-        }
-        self.base_measure = family.prior(hyper)
-        with plate:
-            atoms = numpyro.sample(f"{name}/atoms", family.atoms(self.base_measure))
-            for key, value in family.describe(atoms).items():
-                numpyro.deterministic(f"{name}/{key}", value)
-        return atoms
+
+def sample_family(process: Any, name: str, plate: numpyro.plate) -> Array:
+    """Issue the sites of a process's family, and set its ``base_measure``. Returns the atoms."""
+    family = process.family
+    hyper = {key: numpyro.sample(f"{name}/{key}", fn) for key, fn in family.hyperpriors().items()}
+    process.base_measure = family.prior(hyper)
+    with plate:
+        atoms = numpyro.sample(f"{name}/atoms", family.atoms(process.base_measure))
+        for key, value in family.describe(atoms).items():
+            numpyro.deterministic(f"{name}/{key}", value)
+    return atoms
 
 
-def _default_size(concentration: Any, discount: Any) -> int:
+def default_size(concentration: Any, discount: Any) -> int:
     # A JAX array is concrete in one call of the model and traced in the next. Ignoring it in both
     # keeps the shapes the same.
     if not all(isinstance(value, numbers.Real) for value in (concentration, discount)):
