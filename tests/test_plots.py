@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from numpyro.infer import MCMC
+from scipy.stats import norm
 
 from numpyro_nonparam import CRPGibbs, Posterior, families, models, plots
 from tests.helpers import fit
@@ -45,6 +46,12 @@ def test_a_columns_density_integrates_to_one(post):
     assert np.trapezoid(y, x) == pytest.approx(1, abs=0.01)
     assert np.trapezoid(y[x < 8], x[x < 8]) == pytest.approx(2 / 3, abs=0.01)
     assert ax.get_xlabel() == NAMES[0]
+
+
+def test_a_column_of_a_wide_table():
+    y = RNG.normal(np.repeat([[0.0], [10.0]], [600, 300], axis=0), np.arange(1, 7) / 4)
+    x, found = drawn(plots.density, fit(models.mixture(y), y), 3).lines[0].get_data()
+    np.testing.assert_allclose(found, norm.pdf(x) * 2 / 3 + norm.pdf(x, 10) / 3, atol=0.03)
 
 
 def test_an_ellipse_holds_its_share_of_the_rows(post):

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Plots of a mixture."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -20,6 +21,7 @@ from numpyro_nonparam.plots.canvas import (
 from numpyro_nonparam.posterior.summary import INTERVAL, central
 
 _MOST_POINTS, _MOST_BINNED, _MOST_PAIRED, _GRID = 20_000, 200_000, 800, 500
+_MOST_INTEGRATED, _DRAWS = 4, 200
 _ADVICE = "it is for the clusters of a mixture"
 
 
@@ -58,11 +60,7 @@ def density(summary: Any, column: Any = 0, *, prob: float = INTERVAL, ax: Any = 
         bins = np.arange(low - 0.5, high + step, step)
     else:
         grid = np.linspace(low, high, _GRID)
-    points = np.full((len(grid), table.shape[1]), np.nan)
-    points[:, place] = grid
-    points = points.reshape(-1, *summary._observed.values.shape[1:])
-    draws = np.exp(summary.predictive().log_density_draws(points))
-    ax = axes(ax)
+    draws, ax = _marginal(summary, names, place, grid), axes(ax)
     ax.hist(values, bins, density=True, color="0.85", histtype="stepfilled", label="data")
     band = central(draws, prob)
     ax.fill_between(grid, *band, color="C0", alpha=0.3, linewidth=0, label=f"{prob:.0%} band")
@@ -71,6 +69,24 @@ def density(summary: Any, column: Any = 0, *, prob: float = INTERVAL, ax: Any = 
     ax.set_ylabel("density")
     legend(ax)
     return ax
+
+
+def _marginal(summary: Any, names: Any, place: int, grid: np.ndarray) -> np.ndarray:
+    """One column's density on a grid, under each draw."""
+    shape, key = summary._observed.values.shape[1:], names[place] if names else place
+    real = _real_part(summary, names)
+    if real is None or key not in real.columns or len(real.columns) <= _MOST_INTEGRATED:
+        points = np.full((len(grid), math.prod(shape)), np.nan)
+        points[:, place] = grid
+        return np.exp(summary.predictive().log_density_draws(points.reshape(-1, *shape)))
+    from scipy import stats  # slow to import
+
+    # Integrating out many cells is slow, and a cluster's own marginal is known.
+    atoms, i = summary._atom_draws(), real.columns.index(key)
+    loc, variance = atoms[real.loc][:_DRAWS, :, i], atoms[real.matrix][:_DRAWS, :, i, i]
+    weights = np.random.default_rng(0).dirichlet(summary._sizes, len(loc))
+    shapes = stats.t(real.tails or np.inf, loc[..., None], variance[..., None] ** 0.5)
+    return np.einsum("dk,dkg->dg", weights, shapes.pdf(grid))
 
 
 def clusters(summary: Any, columns: Any = None, *, prob: float = INTERVAL, ax: Any = None) -> Any:
@@ -84,7 +100,8 @@ def clusters(summary: Any, columns: Any = None, *, prob: float = INTERVAL, ax: A
     """
     summary = summary_of(summary, "density_band", _ADVICE)
     table, rows, names = _table(summary, _MOST_POINTS)
-    observed, (atoms, fitted) = summary._observed, _real_atoms(summary, names)
+    observed, real = summary._observed, _real_part(summary, names)
+    fitted = real.columns if real else []
     if table.shape[1] == 1 and columns is None:
         x = rows if observed.covariates is None else observed.covariates[rows]
         points, places = np.column_stack([x.reshape(len(rows), -1)[:, 0], table]), []
@@ -100,7 +117,8 @@ def clusters(summary: Any, columns: Any = None, *, prob: float = INTERVAL, ax: A
     size = float(np.clip(4000 / len(rows), 1.5, 16))
     ax.scatter(*points.T, s=size, c=palette[labels], linewidths=0, alpha=0.8, rasterized=True)
     keys = [names[i] if names else i for i in places]
-    if keys and all(key in fitted for key in keys):
+    if real and keys and all(key in fitted for key in keys):
+        atoms = summary.atoms[real.loc], summary.atoms[real.matrix]
         _ellipses(ax, atoms, [fitted.index(key) for key in keys], prob, palette)
     if summary.num_clusters <= 10:
         marks = [
@@ -112,22 +130,33 @@ def clusters(summary: Any, columns: Any = None, *, prob: float = INTERVAL, ax: A
     return ax
 
 
-def _real_atoms(summary: Any, names: Any) -> tuple[dict[str, np.ndarray], list[Any]]:
-    """The clusters' centres and matrices, if they have them, and the columns that these span."""
+class _RealPart(NamedTuple):
+    loc: str
+    matrix: str
+    """The names of two atoms."""
+    columns: list[Any]
+    tails: float | None
+
+
+def _real_part(summary: Any, names: Any) -> _RealPart | None:
+    """The columns in which the clusters have centres and matrices, if there are any."""
     atoms, family = summary.atoms, summary.family
     for key in atoms:
         part, slash, name = key.rpartition("/")
-        loc = atoms.get(f"{part}{slash}loc")
-        if name in ("covariance", "scale_matrix") and loc is not None and atoms[key].ndim == 3:
-            columns = family.names[family.labels.index(part)] if family and part else names
-            return {"loc": loc, "matrix": atoms[key]}, list(columns or range(loc.shape[1]))
-    return {}, []
+        loc = f"{part}{slash}loc"
+        if name in ("covariance", "scale_matrix") and loc in atoms and atoms[key].ndim == 3:
+            if family and part:
+                place = family.labels.index(part)
+                family, names = family.parts[place], family.names[place]
+            columns = list(names or range(atoms[loc].shape[1]))
+            return _RealPart(loc, key, columns, getattr(family, "tails", None))
+    return None
 
 
 def _ellipses(ax: Any, atoms: Any, places: list[int], prob: float, palette: np.ndarray) -> None:
     angles = np.linspace(0, 2 * np.pi, 80)
     circle = np.sqrt(-2 * np.log1p(-prob)) * np.array([np.cos(angles), np.sin(angles)])
-    for loc, matrix, colour in zip(atoms["loc"], atoms["matrix"], palette, strict=True):
+    for loc, matrix, colour in zip(*atoms, palette, strict=True):
         (xx, xy), (_, yy) = matrix[np.ix_(places, places)]
         root = np.array([[xx, 0], [xy, np.sqrt(max(xx * yy - xy**2, 0))]]) / np.sqrt(xx)
         ax.plot(*(loc[places, None] + root @ circle), color=0.75 * colour[:3], linewidth=1)

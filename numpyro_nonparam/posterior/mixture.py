@@ -262,14 +262,21 @@ class MixtureSummary(Summary):
 
     def table(self) -> Table:
         """Each cluster's weight and parameters, with their intervals."""
-        draws, counts = self._scores.atom_draws(), self._counts
-        if self._joined is not None:
-            each = zip(*draws.values(), strict=True)
-            pooled = [self._pooled(dict(zip(draws, draw, strict=True))) for draw in each]
-            draws = {name: np.array([draw[name] for draw in pooled]) for name in draws}
-            counts = counts @ self._joined
-        weights = shares(counts)._replace(mean=self.weights)
-        return {"weight": weights} | atom_columns(self.atoms, draws, self.family)
+        weights = shares(self._sizes)._replace(mean=self.weights)
+        return {"weight": weights} | atom_columns(self.atoms, self._atom_draws(), self.family)
+
+    @property
+    def _sizes(self) -> np.ndarray:
+        """The training rows in each cluster."""
+        return self._counts if self._joined is None else self._counts @ self._joined
+
+    def _atom_draws(self) -> dict[str, np.ndarray]:
+        draws = self._scores.atom_draws()
+        if self._joined is None:
+            return draws
+        each = zip(*draws.values(), strict=True)
+        pooled = [self._pooled(dict(zip(draws, draw, strict=True))) for draw in each]
+        return {name: np.array([draw[name] for draw in pooled]) for name in draws}
 
     def __repr__(self) -> str:
         family = f", family={self.family}" if self.family else ""
