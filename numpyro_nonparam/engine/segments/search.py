@@ -1,0 +1,166 @@
+# SPDX-License-Identifier: Apache-2.0
+"""
+Choosing the steps at which the programme considers a change.
+
+Pruning cannot shorten a stretch that has no change, since every start in it stays plausible. But
+there the chance of a change is small and smooth, so one node can stand for many steps. Nodes are
+added wherever one holds more than a tolerance of probability, down to single steps.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_nonparam.engine.segments.chain import forward
+from numpyro_nonparam.engine.segments.hazard import Hazards, typical_log_odds
+from numpyro_nonparam.engine.segments.segmentations import Segmentations
+from numpyro_nonparam.engine.segments.steps import Steps, older
+
+TOLERANCE = 1e-3
+
+# Every step is a node while the squared length times the number of statistics is under this.
+_AFFORDABLE = 6e6
+_GRID, _PIECES, _NARROWEST = 96, 6, 4
+# A node with less probability than this is left out of later rounds.
+_DEAD = 1e-10
+_MOST_ROUNDS = 30
+
+
+class Solution(NamedTuple):
+    steps: Steps
+    segmentations: Segmentations
+    change_probs: np.ndarray
+
+    @property
+    def log_evidence(self) -> float:
+        return self.segmentations.log_evidence + self.steps.log_base
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every step is a node."""
+        return len(self.segmentations.chain.nodes) > len(self.steps)
+
+
+def solve(
+    steps: Steps, hazard: float | None, tolerance: float = TOLERANCE, is_rough: bool = False
+) -> Solution:
+    """
+    The posterior over segmentations.
+
+    :param hazard: the chance of a change at each step, or ``None`` to integrate it out.
+    :param is_rough: whether to skip steps even in a series that is short enough not to.
+    """
+    length = len(steps)
+    is_short = length**2 * steps.terms.shape[-1] <= _AFFORDABLE and not is_rough
+    is_complete = is_short or length <= 1.5 * _GRID or not tolerance
+    # 0 is a step that is no node, 1 a node that was ruled out, and 2 a node in use.
+    state = np.full(length + 1, 2 * is_complete, np.int8)
+    grid = np.r_[1, length - 1, np.linspace(0, length, _GRID + 1).astype(int)]
+    suspects, scores = (np.zeros((3, 0), int), np.zeros(0)) if is_complete else _screen(steps)
+    changes = 1.0 if hazard is None else hazard * length
+    wanted = grid
+    for _ in range(_MOST_ROUNDS):
+        flagged = suspects[:, scores + np.log(changes + 1) > 0].ravel()
+        state[np.r_[grid, wanted, flagged[state[flagged] == 0]]] = 2
+        known, nodes = np.flatnonzero(state), np.flatnonzero(state == 2)
+        widths = np.ones(length + 1)
+        widths[known[1:-1]] = (known[2:] - known[:-2]) / 2
+        segmentations = _given_nodes(steps, hazard, changes, nodes, np.log(widths[nodes]))
+        probs = np.zeros(length + 1)
+        probs[nodes] = segmentations.node_probs
+        guess, changes = changes, probs.sum()
+        wanted = _between(known, probs[known] > tolerance)
+        is_settled = hazard is not None or abs(guess**0.5 - changes**0.5) < 2
+        if is_settled and (state[wanted] == 2).all():
+            break
+        if not is_complete and is_settled:
+            state[nodes[probs[nodes] < _DEAD]] = 1
+    change_probs = np.interp(np.arange(length), known, (probs / widths)[known])
+    return Solution(steps, segmentations, change_probs)
+
+
+def _given_nodes(
+    steps: Steps, hazard: float | None, changes: float, nodes: np.ndarray, log_widths: np.ndarray
+) -> Segmentations:
+    if hazard is not None:
+        hazards = Hazards.known(hazard, len(steps))
+        return Segmentations(forward(steps, nodes, log_widths, hazards.log_odds[0]), hazards)
+    changes = min(changes, len(steps) - 1)
+    chain = forward(steps, nodes, log_widths, typical_log_odds(changes, len(steps)))
+    for _ in range(_MOST_ROUNDS):
+        segmentations = Segmentations(chain, Hazards.unknown(changes, len(steps)))
+        if segmentations.hazard_probs[-1] < 1e-6:
+            break
+        changes = segmentations.node_probs.sum()
+    return segmentations
+
+
+def _between(known: np.ndarray, is_likely: np.ndarray) -> np.ndarray:
+    """The likely nodes, their neighbours, and new nodes that divide the gaps between them."""
+    gaps = np.flatnonzero(is_likely[:-1] | is_likely[1:])
+    shares = np.linspace(0, 1, _PIECES + 1)[:, None]
+    return (known[gaps] + shares * np.diff(known)[gaps]).round().astype(int).ravel()
+
+
+def _screen(steps: Steps) -> tuple[np.ndarray, np.ndarray]:
+    """
+    Find where neighbouring windows differ, at every scale, so that no short segment hides
+    between the first nodes.
+
+    :return: the bounds of each such pair of windows, and the log of the chance that they hold a
+        change, in a series that expects one, over the chance that earns a node.
+    """
+    bounds = np.r_[np.arange(0, len(steps), _NARROWEST), len(steps)]
+    cells = steps.cells(bounds)
+    alone, suspects, scores = steps.score(cells[:, 0]), [], []
+    while len(cells) > 1:
+        pairs = cells[:-1] + older(cells[1:], bounds[1])
+        together = steps.score(pairs[:, 0])
+        log_factors = alone[:-1] + alone[1:] - together
+        own = np.flatnonzero(log_factors > 2)
+        suspects.append(bounds[own + np.arange(3)[:, None]])
+        scores.append(log_factors[own] + np.log(bounds[1] / len(steps) / 0.03))
+        rest = slice(len(cells) // 2 * 2, None)
+        cells, alone = np.r_[pairs[::2], cells[rest]], np.r_[together[::2], alone[rest]]
+        bounds = np.r_[bounds[:-1:2], bounds[-1]]
+    return np.hstack(suspects), np.hstack(scores)
+
+
+def tuned(steps: Steps, hazard: float | None) -> Steps:
+    """The steps, with the family's hyperparameters fitted to their own best segmentation."""
+    seen: set[bytes] = set()
+    while steps.hyper and len(seen) < _MOST_ROUNDS:
+        best = solve(steps, hazard, 0.05, is_rough=True).segmentations.best
+        if best.tobytes() in seen:
+            break
+        seen.add(best.tobytes())
+        hyper, statistics = steps.hyper, steps.statistics(best)
+        for _ in range(10):
+            hyper = steps.family.tune(hyper, statistics)
+        steps = replace(steps, hyper=hyper)
+    return steps
+
+
+def resample(
+    rng: np.random.Generator,
+    steps: Steps,
+    hazard: float | None,
+    changes: np.ndarray,
+    offers: np.ndarray,
+) -> np.ndarray:
+    """
+    A Gibbs step that leaves the exact posterior invariant, and costs little at any length.
+
+    The nodes are the current changes and a random set of other steps. Given that set, a
+    segmentation's weight is its posterior over the product of its changes' chances of an offer.
+
+    :param offers: each step's chance of being in the set. It must not depend on ``changes``.
+    """
+    length = len(steps)
+    if hazard is None:
+        hazard = rng.beta(1 + len(changes), 2 * length - 1 - len(changes))
+    nodes = np.unique(np.r_[0, changes, np.flatnonzero(rng.random(length) < offers), length])
+    log_widths = -np.log(np.r_[1, offers[nodes[1:-1]], 1])
+    starts = _given_nodes(steps, hazard, 0, nodes, log_widths).draw(rng, 1)[1]
+    return starts[-2::-1] if len(starts) > 1 else starts[:0]

@@ -1,0 +1,39 @@
+"""Enumeration of every segmentation of a short series, with evidence that SciPy computes."""
+
+from itertools import pairwise, product
+
+import numpy as np
+from scipy import stats
+from scipy.special import betaln, logsumexp
+
+
+def regression_evidence(y, design, loc, precision, df, scale):
+    """A normal-inverse-gamma regression's data are jointly Student-t."""
+    seen = ~np.isnan(y)
+    y, design = y[seen], design[seen]
+    if not len(y):
+        return 0.0
+    shape = scale / df * (np.eye(len(y)) + design / precision @ design.T)
+    return stats.multivariate_t(design @ loc, shape, df=df).logpdf(y)
+
+
+class Enumeration:
+    """:param evidence: from a segment's start and end to its log evidence."""
+
+    def __init__(self, steps, evidence, hazard=None):
+        table = {(s, e): evidence(s, e) for e in range(steps + 1) for s in range(e)}
+        self.flags = np.array([(0, *rest) for rest in product([0, 1], repeat=steps - 1)])
+        counts = self.flags.sum(axis=1)
+        if hazard is None:
+            logs = betaln(1 + counts, 2 * steps - 1 - counts) - betaln(1, steps)
+        else:
+            logs = counts * np.log(hazard) + (steps - 1 - counts) * np.log1p(-hazard)
+        logs += [
+            sum(table[ends] for ends in pairwise([0, *np.flatnonzero(flags), steps]))
+            for flags in self.flags
+        ]
+        self.log_evidence = logsumexp(logs)
+        self.probs = np.exp(logs - self.log_evidence)
+        self.change_probs = self.probs @ self.flags
+        self.count_probs = np.bincount(counts + 1, self.probs)
+        self.best = np.flatnonzero(self.flags[logs.argmax()])
