@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numpyro_nonparam.ops.arrays import namespace
 from numpyro_nonparam.ops.inputs import as_numbers, column_names, select_columns
 
 
@@ -104,10 +105,10 @@ def fill_forward(values: np.ndarray) -> np.ndarray:
     Fill each gap of a steps-by-columns array with the last value before it. A gap at the start
     takes the column's first value, and an empty column becomes 0.
     """
-    seen = ~np.isnan(values)
-    steps = np.arange(len(values))[:, None]
-    source = np.maximum.accumulate(np.where(seen, steps, seen.argmax(axis=0)), axis=0)
-    return np.nan_to_num(np.take_along_axis(values, source, axis=0))
+    xp = namespace(values)
+    seen, steps = ~xp.isnan(values), np.arange(len(values))[:, None]
+    source = xp.maximum.accumulate(xp.where(seen, steps, seen.argmax(axis=0)), axis=0)
+    return xp.nan_to_num(xp.take_along_axis(values, source, axis=0))
 
 
 def lagged(values: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
@@ -125,8 +126,8 @@ def lagged(values: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
     >>> design.T, observed.T
     (array([[1., 1., 1., 3.]]), array([[False,  True, False,  True]]))
     """
-    steps, columns = values.shape
-    padded = np.concatenate([np.full((order, columns), np.nan), values])
+    (steps, columns), xp = values.shape, namespace(values)
+    padded = xp.concatenate([np.full((order, columns), np.nan), values])
     back = np.arange(steps)[:, None] + np.arange(order - 1, -1, -1)
     shape = (steps, order * columns)
-    return fill_forward(padded)[back].reshape(shape), ~np.isnan(padded)[back].reshape(shape)
+    return fill_forward(padded)[back].reshape(shape), ~xp.isnan(padded)[back].reshape(shape)
