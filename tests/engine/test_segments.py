@@ -7,8 +7,9 @@ from scipy.special import gammaln
 
 from numpyro_nonparam import families
 from numpyro_nonparam.engine.segments import chain
+from numpyro_nonparam.engine.segments.design import Design
 from numpyro_nonparam.engine.segments.search import resample, solve
-from numpyro_nonparam.engine.segments.steps import Design, Steps, Track
+from numpyro_nonparam.engine.segments.steps import Steps, Track
 from tests.segment_helpers import Enumeration, regression_evidence
 
 Y = np.array([0.1, 0.4, 0.2, 3.1, np.nan, 4.4, 5.2, 0.3, -0.2, 0.9])

@@ -7,35 +7,12 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 
+from numpyro_nonparam.engine.segments.design import Design, parts_of
+from numpyro_nonparam.families import Multinomial
 from numpyro_nonparam.families.base import Family, Hyper, Parameters
-from numpyro_nonparam.ops.arrays import Array, namespace
+from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.memory import refuse_large
-
-
-class Design(NamedTuple):
-    """A step's covariates: its age within its segment, then any given ones, then earlier values."""
-
-    trend: bool
-    lags: int
-
-    def covariates(self, ages: Array, given: Array, earlier: Array) -> Array:
-        """:param earlier: the lagged values. It and ``given`` may be ``None``."""
-        parts = [ages] * self.trend + [part for part in (given, earlier) if part is not None]
-        if len(parts) < 2:
-            return parts[0] if parts else None
-        return namespace(*parts).concatenate([part.reshape(len(part), -1) for part in parts], 1)
-
-    def earlier(self, values: Array, kept: Array) -> tuple[Array, Array]:
-        """Each step's lagged values, and whether they are all known. Those that are not are 0."""
-        if not self.lags:
-            return None, True
-        xp, steps = namespace(values, kept), len(values)
-        table = xp.where(kept[:, None], values.reshape(steps, -1), np.nan)
-        padded = xp.pad(table, ((self.lags, 0), (0, 0)), constant_values=np.nan)
-        lagged = xp.concatenate([padded[k : k + steps] for k in reversed(range(self.lags))], 1)
-        return xp.nan_to_num(lagged), ~xp.isnan(lagged).any(axis=1)
 
 
 class Track(NamedTuple):
@@ -50,19 +27,10 @@ class Track(NamedTuple):
     """The power to which each step's likelihood is raised."""
 
 
-def columns_of(family: Family) -> list[tuple[Family, list[int]]]:
-    """The independent parts of a family, each with the positions of its columns."""
-    if not hasattr(family, "parts"):
-        return [(family, list(range(family.size)))]
-    places = [[family.columns.index(name) for name in names] for names in family.names]  # type: ignore[attr-defined, union-attr]
-    return list(zip(family.parts, places, strict=True))
-
-
 def features_of(family: Family, values: np.ndarray, covariates: Array) -> tuple[Array, Array]:
     """Each step's statistics, ``(steps, F)``, and its ``log_base``. A gap adds nothing."""
     x = family.encode(values, covariates)
-    log_base = family.log_base(x)
-    features = family.features(x.toarray() if scipy.sparse.issparse(x) else x).T
+    features, log_base = family.features(x).T, family.log_base(x)
     if np.isnan(features).any():
         lengths = getattr(family, "lengths", None)
         ends = accumulate(lengths, initial=1) if lengths else (0, None)
@@ -159,8 +127,8 @@ def older(terms: np.ndarray, ages: Array) -> np.ndarray:
 
 
 def _refuse_partial_gaps(family: Family, values: np.ndarray) -> None:
-    for part, places in columns_of(family):
-        if part.is_real and len(places) > 1:
+    for part, places in parts_of(family):
+        if len(places) > 1 and (part.is_real or isinstance(part, Multinomial)):
             missing = np.isnan(values[:, places])
             if (partial := missing.any(axis=1) & ~missing.all(axis=1)).any():
                 raise ValueError(

@@ -1,0 +1,121 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The ready-made change-point model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from numpyro import handlers
+
+from numpyro_nonparam import families
+from numpyro_nonparam.models.change_defaults import Setting, Trials
+from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.inputs import as_covariates, column_names
+from numpyro_nonparam.ops.outliers import is_ordinary
+from numpyro_nonparam.ops.series import read_series, split_times
+from numpyro_nonparam.processes import remember
+from numpyro_nonparam.processes.change_points import ChangePoints, check_lags
+
+
+def change_points(
+    y: Any,
+    x: Any = None,
+    *,
+    trend: bool | None = None,
+    lags: int = 0,
+    family: Any = None,
+    **options: Any,
+) -> Callable[..., Any]:
+    """
+    A change-point process named ``"segments"``, observed at the site ``"y"``.
+
+    In each segment, each column is a level or a line with normal noise of its own variance. That
+    suits overdispersed counts too. Outliers are masked, and the likelihood is tempered as far as
+    the residuals are autocorrelated. Quick trial fits to ``y`` choose the prior and the tempering,
+    which the model's ``setting`` attribute shows.
+
+    The model takes a series, and ``x`` if that was given. Called without the series it simulates
+    ``num_steps`` steps, by default as many as ``y`` has.
+
+    :param y: one series: a list, an array, a pandas series or a data frame. NaN marks a gap.
+    :param x: covariates for each step, whose coefficients may change too.
+    :param trend: whether segments are lines rather than levels. By default the trials decide.
+    :param lags: how many earlier steps to regress on, with coefficients that may change.
+    :param family: a family, or its class, to use as it is, with no trials, masking or tempering.
+    :param options: passed to :class:`~numpyro_nonparam.ChangePoints`.
+
+    >>> from numpyro_nonparam import StickVI
+    >>> y = np.random.default_rng(0).normal(np.repeat([0.0, 4.0, 1.0], 50))
+    >>> post = StickVI(change_points(y), progress_bar=False).run(jax.random.key(0), y)
+    >>> post["segments"].change_points
+    array([ 50, 100])
+    """
+    lags, is_robust = check_lags(lags), family is None
+    if is_robust:
+        chosen = _by_trials(y, x, trend, lags)
+    else:
+        chosen = Setting(_as_family(family, y, x), bool(trend), 1.0)
+    training_steps = np.shape(y)[0]
+
+    def model(y: Any = None, x: Any = None, *, num_steps: int | None = None) -> None:
+        family, trend, weight = remember("setting", tuple(chosen))
+        kept = True
+        if y is not None and is_robust:
+            y, kept = _screened(y, family)
+        if num_steps is None or y is not None:
+            num_steps = next((np.shape(a)[0] for a in (y, x) if a is not None), training_steps)
+        segments = ChangePoints("segments", family, num_steps, trend=trend, lags=lags, **options)
+        series = segments.given(x)
+        if y is not None and not isinstance(y, jax.core.Tracer):
+            y = series.check(y, "y")
+        with numpyro.plate("steps", num_steps), handlers.scale(scale=weight):
+            numpyro.sample("y", series.mask(kept), obs=y)
+
+    model.setting, model.family = chosen, chosen.family  # type: ignore[attr-defined]
+    return model
+
+
+def _screened(y: Any, family: families.Family) -> tuple[Array, Array]:
+    """The series in the family's shape, and which of its steps are not outliers."""
+    if isinstance(y, jax.core.Tracer):
+        table, flags = y.reshape(len(y), -1), jax.ShapeDtypeStruct((len(y),), bool)
+        constant = jax.lax.stop_gradient(table)
+        kept = jax.pure_callback(is_ordinary, flags, constant, vmap_method="sequential")
+    else:
+        table = read_series(y, "y", family.columns).values
+        kept = is_ordinary(table)
+    if table.shape[1] != family.size:
+        raise ValueError(f"`y` has {table.shape[1]} columns, but the model expects {family.size}.")
+    return table.reshape(len(table), *family.event_shape), kept
+
+
+def _by_trials(y: Any, x: Any, trend: bool | None, lags: int) -> Setting:
+    series, names = read_series(y), ()
+    values, columns = series.values, series.columns or tuple(range(series.values.shape[1]))
+    if (empty := np.isnan(values).all(axis=0)).any():
+        raise ValueError(f"Column {columns[empty.argmax()]!r} of `y` is all missing.")
+    if x is not None:
+        frame = split_times(x, "x")[0]
+        x = as_covariates(frame)
+        if len(x) != len(values):
+            raise ValueError(f"`x` has {len(x)} rows, but there are {len(values)} steps.")
+        x = x.reshape(len(x), -1)
+        names = column_names(frame) or tuple(f"x{i}" for i in range(x.shape[1]))
+    values = np.where(is_ordinary(values)[:, None], values, np.nan)
+    trials = Trials(values, None if series.flat else columns, x, names, lags)
+    return trials.choose((True, False) if trend is None else (bool(trend),))
+
+
+def _as_family(family: Any, y: Any, x: Any) -> families.Family:
+    if isinstance(family, type) and issubclass(family, families.Family):
+        y = split_times(y)[0]
+        if family is families.Poisson:
+            return family.from_data(y, exposure=x)
+        if family is families.LinearRegression:
+            raise ValueError("Leave out `family`: with `x`, `trend` or `lags` it is a regression.")
+        return family.from_data(y, *[x] * (x is not None))  # type: ignore[attr-defined]
+    if not isinstance(family, families.Family):
+        raise TypeError(f"`family` must be one of `families`, or its class; got {family!r}.")
+    return family
