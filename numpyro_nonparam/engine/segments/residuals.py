@@ -1,0 +1,112 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the least-squares residuals of a segmentation say about the noise, and about it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import gammaln
+
+from numpyro_nonparam.engine.segments.hazard import Hazards
+
+FINEST = 1e-8
+"""The least variance of noise, as a share of a column's."""
+
+_CORRELATIONS = 1 - np.geomspace(1, 0.005, 16)[:, None]
+# A segment's variance is shrunk towards that of all the segments by this many steps.
+_POOLED = 4
+
+
+class Noise(NamedTuple):
+    variances: np.ndarray
+    """Of each column, as a share of the column's own."""
+    memory: float
+    """How many steps make one independent step."""
+    tails: float
+    """How much more a sample variance varies than that of normal noise does."""
+    length: float
+    """Of a typical segment."""
+
+
+class Residuals:
+    """
+    :param values: standardised steps by columns, with NaN at the gaps.
+    :param covariates: standardised, or ``None``.
+    :param rounding: the variance of each column's rounding.
+    """
+
+    def __init__(
+        self,
+        values: np.ndarray,
+        covariates: np.ndarray | None,
+        rounding: np.ndarray,
+        changes: np.ndarray,
+        trend: bool,
+    ) -> None:
+        steps, self.trend, self.floor = len(values), trend, np.maximum(rounding, FINEST)
+        self.seen, self.starts = ~np.isnan(values), np.r_[0, changes]
+        self.labels = labels = np.searchsorted(changes, np.arange(steps), side="right")
+        ages = (np.arange(steps) - self.starts[labels]) / np.diff(self.starts, append=steps)[labels]
+        design = np.stack([np.ones(steps), ages][: 1 + trend], axis=1)
+        design = design if covariates is None else np.hstack([design, covariates])
+        self.size, self.values = design.shape[1], np.nan_to_num(values)
+        for column, seen in zip(self.values.T, self.seen.T, strict=True):
+            own = design * seen[:, None]
+            gram = self._sum(own[:, :, None] * own[:, None]) + 1e-9 * np.eye(self.size)
+            fits = np.linalg.solve(gram, self._sum(own * column[:, None])[..., None])[..., 0]
+            column -= (own * fits[labels]).sum(axis=1)
+        self.counts = self._sum(1.0 * self.seen)
+
+    def _sum(self, by_step: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(by_step, self.starts)
+
+    def noise(self) -> Noise:
+        """Departures from white, normal noise count only if they are beyond chance."""
+        counts, segments = self.counts.sum(axis=0), len(self.starts)
+        variances = (self.values**2).sum(axis=0) / np.maximum(counts - self.size * segments, 1)
+        length, varies = len(self.values) / max(segments, 2), variances > FINEST
+        if not varies.any():
+            return Noise(variances, 1.0, 1.0, length)
+        residuals, seen, counts = self.values[:, varies], self.seen[:, varies], counts[varies]
+        squares, chance = (residuals**2).sum(axis=0), 2 / np.sqrt(counts)
+
+        pairs = (seen[1:] & seen[:-1]).sum(axis=0) + 1
+        correlations = (residuals[1:] * residuals[:-1]).sum(axis=0) / squares * counts / pairs
+        # Fitting a segment's mean, or its line, takes some of the autocorrelation with it.
+        share = segments / counts
+        correlations += (1 + self.trend) * share
+        correlations /= np.maximum(1 - (3 + self.trend) * share, 0.01)
+        correlations = np.minimum(correlations, 0.999) * (correlations > chance)
+        memory = np.mean((1 + correlations) / (1 - correlations))
+
+        # Columns whose noise moves together repeat each other's evidence.
+        unit = residuals / np.sqrt(squares)
+        copies = ((unit.T @ unit) ** 2).sum() / len(counts) - (len(counts) - 1) / counts.mean()
+        memory *= copies if copies > 1.2 else 1
+
+        own = self._sum(residuals**2) + _POOLED * squares / counts
+        own = own / (self.counts[:, varies] + _POOLED) + self.floor[varies]
+        scaled = residuals**2 / own[self.labels]
+        tails = (counts * (scaled**2).sum(axis=0) / scaled.sum(axis=0) ** 2 - 1) / 2
+        return Noise(variances, memory, np.where(tails > 1 + chance, tails, 1).max(), length)
+
+    def score(self) -> float:
+        """
+        Roughly the log posterior of the segmentation, if each column's residuals are a first-order
+        autoregression with a variance for each segment.
+        """
+        changes, rhos = len(self.starts) - 1, _CORRELATIONS
+        total = Hazards.unknown(changes, len(self.values)).log_prior(np.array([changes]))[0]
+        columns = zip(self.values.T, self.seen.T, self.counts.T, self.floor, strict=True)
+        for own, seen, counts, floor in columns:
+            follows = seen & np.roll(seen, 1)
+            follows[self.starts] = False
+            before = np.roll(own, 1) * follows
+            parts = own**2, own * before, before**2 - own**2 * ~follows
+            now, cross, earlier = map(self._sum, parts)
+            squares = now - 2 * rhos * cross + rhos**2 * earlier + counts * floor
+            prior = _POOLED * squares.sum(axis=1, keepdims=True) / max(counts.sum(), 1) + FINEST
+            shapes = (_POOLED + counts) / 2
+            fits = gammaln(shapes) + _POOLED / 2 * np.log(prior) - shapes * np.log(prior + squares)
+            fits = fits.sum(axis=1) + np.sum(seen & ~follows) / 2 * np.log1p(-(rhos[:, 0] ** 2))
+            total += fits.max() - self.size / 2 * (1 + np.log(np.maximum(counts, 1))).sum()
+        return total
