@@ -90,7 +90,7 @@ class ChangePoints(Segmented):
             check_number("hazard", hazard, "between 0 and 1", lambda h: 0 < h < 1)
 
         announce(self, name, "changes", num_steps)
-        family = remember(f"{name}/family", family)
+        self.family = family = remember(f"{name}/family", family)
         plate = component_plate(f"{name}/steps", num_steps, f"ChangePoints({name!r})")
         if hasattr(hazard, "log_prob"):
             hazard = numpyro.sample(f"{name}/hazard", _chance_prior(hazard))
@@ -105,7 +105,7 @@ class ChangePoints(Segmented):
             for key, value in family.describe(self.atoms).items():
                 numpyro.deterministic(f"{name}/{key}", value)
 
-        self.origin, self.family, self.design = self, family, Design(bool(trend), lags)
+        self.origin, self.design = self, Design(bool(trend), lags)
         self.hazard, self.tolerance, self.kept = hazard, tolerance, np.ones(num_steps, bool)
         super().__init__((num_steps,), family.event_shape, validate_args=False)
 
