@@ -20,6 +20,9 @@ from numpyro_nonparam.ops.arrays import Array
 # The rounding error in a row's log-likelihood that a float32 pass may make.
 _FLOAT32_ERROR = 0.02
 
+Drawn = tuple[int, np.ndarray, np.ndarray, np.ndarray]
+"""Where a run of rows starts; its drawn labels; its evidence without and with the log base."""
+
 
 class Layout(NamedTuple):
     """How rows are cut up. No shape depends on their number, so all sizes share a compilation."""
@@ -70,7 +73,7 @@ class CompiledPass:
         (dtype, error), size = precision(natural, typical), len(natural)
         shared = self._shared(natural, log_weights, dtype)
         if self.devices.is_host:
-            statistics, evidence = add_up(self._on_cores(shared, dtype))
+            statistics, evidence = add_up(self._on_cores(_sweep_on_core, shared, dtype))
         else:
             kernel = _kernel(_sweep, self.layout.lanes)
             statistics, evidence = self.devices.sum(kernel, shared, self._blocks(dtype))
@@ -80,8 +83,11 @@ class CompiledPass:
 
     def draw(
         self, natural: np.ndarray, log_weights: np.ndarray, typical: np.ndarray, seed: Any
-    ) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
-        """From the devices, block by block: as :meth:`Rows.draw`."""
+    ) -> Iterator[Drawn]:
+        """A label for each row, drawn from its responsibilities."""
+        if self.devices.is_host:  # one more compilation would cost more than it saves
+            yield from self.rows.numpy_draw(natural, log_weights, seed)
+            return
         (dtype, _), layout = precision(natural, typical), self.layout
         size = layout.piece * layout.pieces * len(self.devices)
         starts = range(0, len(self.rows), size)
@@ -113,32 +119,38 @@ class CompiledPass:
         size = len(self.rows) * (self.rows.width + 2) * np.dtype(dtype).itemsize
         return self.devices.can_hold(size)
 
-    def _on_cores(self, shared: Any, dtype: Any) -> Iterable[Any]:
-        """XLA runs a chunk this small on one core, so the cores take a block each."""
+    def _on_cores(self, kernel: Any, shared: Any, dtype: Any, finish: Any = None) -> Iterator[Any]:
+        """
+        XLA runs a chunk this small on one core, so the cores take a piece each.
+
+        :param finish: a function of a piece's start, its rows and the kernel's result.
+        """
         layout, shape, device = self.layout, (dtype, len(shared[1])), self.devices.members[0]
 
         def upload(tree: Any) -> Any:
             with jax.enable_x64():
                 return jax.device_put(tree, device)
 
-        def prepare(piece: Any) -> Any:
-            used = np.int32(-(-len(piece) // layout.chunk))
-            return upload((layout.cut(piece.x, dtype), layout.cut(piece.weights, dtype), used))
+        def prepare(start: int, piece: Any) -> Any:
+            arrays = (layout.cut(array, dtype) for array in (piece.x, piece.weights))
+            return start, finish and piece, upload((*arrays, -(-len(piece) // layout.chunk)))
 
-        def run(block: Any) -> Any:
+        def run(prepared: Any) -> Any:
+            start, piece, block = prepared
             with jax.enable_x64(), jax.default_matmul_precision("highest"):
-                # At a new size one block goes ahead, or every thread would compile the kernel.
+                # At a new size one thread goes ahead, or every one would compile the kernel.
                 with self._compiling:
                     if shape not in self._compiled:
-                        _sweep_on_core(shared, *block[:2], np.int32(0))
+                        kernel(shared, *block[:2], upload(0))
                         self._compiled.add(shape)
-                return [np.asarray(part) for part in _sweep_on_core(shared, *block)]
+                result = [np.asarray(part) for part in kernel(shared, *block)]
+            return finish(start, piece, result) if finish else result
 
         shared = upload(shared)
         if not self._keeps(dtype):
-            return self.rows.each(lambda _, piece: run(prepare(piece)), layout.piece)
+            return self.rows.each(lambda *piece: run(prepare(*piece)), layout.piece)
         if dtype not in self._kept:
-            self._kept[dtype] = list(self.rows.each(lambda _, piece: prepare(piece), layout.piece))
+            self._kept[dtype] = list(self.rows.each(prepare, layout.piece))
         return in_order(run, self._kept[dtype])
 
     def _blocks(self, dtype: Any) -> Iterable[Any]:

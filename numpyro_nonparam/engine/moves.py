@@ -8,6 +8,7 @@ is an estimate; the search accepts moves only on the bound of the whole data.
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from numpyro_nonparam.engine.ascent import Ascent, State, expectations
 from numpyro_nonparam.engine.members import BIRTH_ROWS, Members
 from numpyro_nonparam.engine.passes import Rows
 from numpyro_nonparam.engine.seeding import bisections, neighbourhoods
-from numpyro_nonparam.engine.steps import local_step
+from numpyro_nonparam.engine.steps import is_wide, local_step
+from numpyro_nonparam.engine.threads import in_order
 
 _NEGLIGIBLE = 0.005
 
@@ -68,6 +70,7 @@ class Proposer:
         self.rng, self.ascent, self.state, self.fixed = rng, ascent, state, ascent.fixed
         self.family, self.statistics = ascent.rows.family, state.totals.statistics
         self.sticks = ascent.sticks.pinned(state.counts)
+        self._is_wide = is_wide(self.statistics.shape[1], ascent.rows.width)
         self._labels_before = self._log_labels(state.counts)
 
     @cached_property
@@ -138,21 +141,23 @@ class Proposer:
 
     def splits(self) -> list[Move]:
         """Cut each component in two, in the most promising of a few ways."""
-        trials = []
-        for parent in range(self.state.size):
-            rows, kept = self._members.of((parent,))
-            if len(rows) < 2:
-                continue
-            log_likelihoods, summarize = rows.score(self.state.natural[[parent, parent]])
-            cuts = bisections(self.family.coordinates(rows.x), rows.weights, log_likelihoods[0])
-            # Earlier rows stay with the first child, so it matters which side that is.
-            for cut in cuts + [~cut for cut in cuts if parent < self.fixed]:
-                statistics = summarize(np.stack([cut, ~cut]) * rows.weights)
-                statistics = statistics + kept * self._past((parent,), 2)
-                trials.append(_Trial((parent,), rows, statistics, kept))
-        ranked = sorted(self._refit(trials, 2), key=lambda trial: trial.value)
+        members = [(parent, *self._members.of((parent,))) for parent in range(self.state.size)]
+        halved = in_order(lambda own: list(self._halves(*own)), members, self._is_wide)
+        trials = list(chain.from_iterable(halved))
+        first, then = (1, 6) if self._is_wide and not self.ascent.rows.on_host else (2, 8)
+        ranked = sorted(self._refit(trials, first), key=lambda trial: trial.value)
         best = list({trial.parents: trial for trial in ranked}.values())
-        return self._moves(self._refit(best, 8))
+        return self._moves(self._refit(best, then))
+
+    def _halves(self, parent: int, rows: Rows, kept: float) -> Iterator[_Trial]:
+        if len(rows) < 2:
+            return
+        log_likelihoods, summarize = rows.score(self.state.natural[[parent, parent]])
+        cuts = bisections(self.family.coordinates(rows.x), rows.weights, log_likelihoods[0])
+        # Earlier rows stay with the first child, so it matters which side that is.
+        for cut in cuts + [~cut for cut in cuts if parent < self.fixed]:
+            statistics = summarize(np.stack([cut, ~cut]) * rows.weights)
+            yield _Trial((parent,), rows, statistics + kept * self._past((parent,), 2), kept)
 
     def births(self) -> list[Move]:
         """Give a tight group of badly explained rows a component of its own."""
@@ -194,11 +199,16 @@ class Proposer:
         return past
 
     def _refit(self, trials: list[_Trial], steps: int) -> list[_Trial]:
-        """Coordinate ascent on every trial, with one batched global step for all."""
+        """Coordinate ascent on every trial, with one batched global step for all if it is small."""
+
+        def refit(batch: list[_Trial]) -> list[_Trial]:
+            for _ in range(steps if batch else 0):
+                batch = list(self._step(batch))
+            return batch
+
         trials = [trial for trial in trials if len(trial.rows)]
-        for _ in range(steps if trials else 0):
-            trials = list(self._step(trials))
-        return trials
+        batches = [trials[i : i + 4] for i in range(0, len(trials), 4)]
+        return list(chain(*in_order(refit, batches))) if self._is_wide else refit(trials)
 
     def _step(self, trials: list[_Trial]) -> Iterator[_Trial]:
         stacked = np.concatenate([trial.statistics for trial in trials])

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from numpyro_nonparam.engine.compiled import CompiledPass
+from numpyro_nonparam.engine.compiled import CompiledPass, Drawn
 from numpyro_nonparam.engine.devices import Devices
-from numpyro_nonparam.engine.steps import Totals, add_up, draw_labels, local_step, uniforms
+from numpyro_nonparam.engine.steps import Totals, add_up, draw_labels, is_wide, local_step, uniforms
 from numpyro_nonparam.engine.threads import in_order
+from numpyro_nonparam.engine.wide import WidePass
 from numpyro_nonparam.families.base import Scorer
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.batches import joined_rows
@@ -122,7 +123,9 @@ class Rows:
 
     def _pass(self, natural: np.ndarray) -> CompiledPass:
         if self._compiled is None:
-            self._compiled = CompiledPass(self, self.devices or Devices.local(), natural.shape[1])
+            devices, statistics = self.devices or Devices.local(), natural.shape[1]
+            kind = WidePass if devices.is_host and is_wide(statistics, self.width) else CompiledPass
+            self._compiled = kind(self, devices, statistics)
         return self._compiled
 
     def numpy_sweep(self, natural: np.ndarray, log_weights: np.ndarray) -> Totals:
@@ -140,14 +143,10 @@ class Rows:
 
         return self.per_row(best, len(natural))
 
-    def draw(
-        self, natural: np.ndarray, log_weights: np.ndarray, typical: np.ndarray, seed: Any
-    ) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
-        """For runs of rows: where each starts, then the middle fields of :class:`Survey`."""
-        if self.compiles and not self._pass(natural).devices.is_host:
-            return self._pass(natural).draw(natural, log_weights, typical, seed)
-
-        def draw(start: int, chunk: Rows) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+    def numpy_draw(
+        self, natural: np.ndarray, log_weights: np.ndarray, seed: Any
+    ) -> Iterator[Drawn]:
+        def draw(start: int, chunk: Rows) -> Drawn:
             quantiles = uniforms(seed, start, len(chunk)).astype(np.float32)
             labels, evidence = draw_labels(chunk.score, natural, log_weights, quantiles)
             return start, labels, evidence, evidence + chunk.log_bases
@@ -163,7 +162,11 @@ class Rows:
         :param first: the position of row 0 among the rows of all the processes.
         """
         parts = []
-        drawn = self.draw(state.natural, state.log_weights, state.statistics, (seed, first))
+        natural, log_weights = state.natural, state.log_weights
+        if self.compiles:
+            drawn = self._pass(natural).draw(natural, log_weights, state.statistics, (seed, first))
+        else:
+            drawn = self.numpy_draw(natural, log_weights, (seed, first))
         for start, labels, evidence, fit in drawn:
             positions = first + start + np.arange(len(fit))
             keys = uniforms((seed + 1, first), start, len(fit))

@@ -14,7 +14,7 @@ from numpyro_nonparam.engine.moves import Move, Proposer, apply
 from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
 from numpyro_nonparam.engine.progress import Progress, Stopping, are_clusters, compatible
 from numpyro_nonparam.engine.seeding import seed_labels
-from numpyro_nonparam.engine.steps import Totals
+from numpyro_nonparam.engine.steps import Totals, is_wide
 from numpyro_nonparam.engine.threads import serial_blas
 from numpyro_nonparam.families.base import Hyper
 
@@ -22,6 +22,8 @@ MOST_COMPONENTS = 2000
 """Where growth stops if nothing else stops it."""
 
 _USUAL_SEEDS, _MOST_SEEDS = 24, 512
+# A round of dear moves costs about so many passes, and so many rounds may gain less than those.
+_ROUND, _PATIENCE = 8, 4
 
 
 class Result(NamedTuple):
@@ -49,6 +51,8 @@ class _Place(NamedTuple):
     """The gain of the last pass, unless that was too small to count."""
     before: float = 0.0
     """The bound when the moves last failed."""
+    stalls: int = 0
+    """How many rounds of dear moves in a row have gained less than they cost."""
 
 
 @serial_blas()
@@ -88,12 +92,16 @@ def fit_mixture(
 
 
 def _from_geometry(
-    rng: np.random.Generator, rows: Rows, limit: int, earlier: Earlier | None
+    rng: np.random.Generator,
+    rows: Rows,
+    limit: int,
+    earlier: Earlier | None,
+    usual: int = _USUAL_SEEDS,
 ) -> tuple[np.ndarray, Hyper]:
     family = rows.family
     points = family.coordinates(rows.x)
     most = min(limit, _MOST_SEEDS, 1 + len(rows) // max(5, len(points) // 3))
-    labels = seed_labels(rng, points, min(most, _USUAL_SEEDS), most)
+    labels = seed_labels(rng, points, min(most, usual), most)
     weights = (labels == np.arange(labels.max() + 1)[:, None]) * rows.weights
     hyper = family.initial_hyper() if earlier is None else earlier.hyper
     natural = np.tile(family.natural(family.prior(hyper)), (len(weights), 1))
@@ -131,17 +139,25 @@ class _Search:
         if ascent.rows.on_host:
             statistics, hyper = _from_geometry(self.rng, ascent.rows, room, earlier)
         else:
-            statistics, hyper = self._from_sample(room)
+            statistics, hyper = self._from_sample(room, earlier)
         if earlier is not None:
             statistics, hyper = np.vstack([earlier.statistics, statistics]), earlier.hyper
         return ascent.evaluate(statistics, hyper)
 
-    def _from_sample(self, limit: int) -> tuple[np.ndarray, Hyper]:
-        rows, sticks = self.ascent.rows, self.ascent.sticks
-        sample = rows.take(self.rng.choice(len(rows), HOST_ROWS // 2, replace=False))
+    def _from_sample(self, limit: int, earlier: Earlier | None) -> tuple[np.ndarray, Hyper]:
+        rows, sticks, family = self.ascent.rows, self.ascent.sticks, self.ascent.rows.family
+        size, length = HOST_ROWS // 2, family.natural(family.prior(family.initial_hyper())).size
+        if is_wide(length, rows.width):
+            # A sample can support few components of so many parameters, unless it is large too.
+            size = max(size, 20 * length)
+            if 4 * size > len(rows):
+                sample = rows.take(self.rng.choice(len(rows), HOST_ROWS, replace=False))
+                usual = int(np.clip(len(rows) // length, _USUAL_SEEDS, 2 * _USUAL_SEEDS))
+                return _from_geometry(self.rng, sample, limit, earlier, usual)
+        sample = rows.take(self.rng.choice(len(rows), size, replace=False))
         rough, place = Stopping(1e-4, self.stopping.max_steps), self.checkpoint.within("sample")
         state = fit_mixture(self.rng, sample, sticks, rough, limit=limit, checkpoint=place).state
-        if self.ascent.can_leap:
+        if self.ascent.can_leap and len(self.ascent.sample) > size:
             larger = Ascent(self.ascent.sample, sticks)
             state = larger.evaluate(state.totals.statistics * len(rows) / len(sample), state.hyper)
             for _ in range(12):
@@ -169,21 +185,22 @@ class _Search:
         """One pass, or one round of moves."""
         rows, tolerance = self.ascent.rows, self.stopping.tolerance
         if place.stage == "move":
-            if moved := self._move(state, place.drift):
+            moved, stalls = self._move(state, place)
+            if moved:
                 self.progress.record(moved.bound, moved.size)
-                return moved, _Place()
+                return moved, _Place(stalls=stalls)
             is_settled = not (place.drift or rows.on_host)
-            return state, _Place("done" if is_settled else "fine", before=state.bound)
+            return state, _Place("done" if is_settled else "fine", 0, 0.0, state.bound, stalls)
         is_rough = place.stage == "rough"
         slack = 100 if is_rough and rows.on_host else 1
         state, drift = self._pass(state, place.step, tolerance * slack)
         if drift and place.step + 1 < (4 if is_rough else 200):
             return state, place._replace(step=place.step + 1)
         if is_rough:
-            return state, _Place("move", drift=drift)
+            return state, _Place("move", drift=drift, stalls=place.stalls)
         # If settling changed little, the moves that just failed would fail again.
         is_same = state.bound - place.before < 2 + 100 * tolerance * rows.total_weight
-        return state, _Place("done" if is_same and not drift else "rough")
+        return state, _Place("done" if is_same and not drift else "rough", stalls=place.stalls)
 
     def clusters(self, state: State) -> np.ndarray:
         proposer = Proposer(self.rng, self.ascent, state)
@@ -192,43 +209,58 @@ class _Search:
     def _pass(self, state: State, step: int, tolerance: float) -> tuple[State, float]:
         """Also returns the gain, or 0 once that is under ``tolerance`` a row."""
         rows = self.ascent.rows
-        # On large data, a fiftieth of a nat for each parameter is not worth another pass.
-        least = 1e-4 if rows.on_host or not tolerance else state.statistics.size / 50
         tune = step % 3 == 0 or not rows.on_host
         following = self.ascent.leap(state) or self.ascent.step(state, tune)
         gain, error = following.bound - state.bound, state.totals.error
         if gain > -error:
             state = following
             self.progress.record(state.bound, state.size)
-        if gain <= 0 or (tune and gain < max(tolerance * rows.total_weight, least, error)):
+        if gain <= 0 or (
+            tune and gain < max(tolerance * rows.total_weight, self._least(state), error)
+        ):
             return state, 0.0
         return state, gain
 
-    def _move(self, state: State, drift: float) -> State | None:
-        proposer = Proposer(self.rng, self.ascent, state)
-        room = self.limit - state.size
-        cheap: list[Callable[[], list[Move]]] = [proposer.merges]
-        runners_up = []
-        for kinds in cheap, [proposer.deletions, proposer.splits, proposer.births]:
+    def _least(self, state: State) -> float:
+        """On large data, a fiftieth of a nat for each parameter is not worth another pass."""
+        is_exact = self.ascent.rows.on_host or not self.stopping.tolerance
+        return 1e-4 if is_exact else state.statistics.size / 50
+
+    def _move(self, state: State, place: _Place) -> tuple[State | None, int]:
+        """
+        The state after a round of moves, if any helped, and the new count of stalls.
+
+        Real data are never a finite mixture, so some move nearly always gains a little. Once rounds
+        stop paying for themselves, only merges and births are tried.
+        """
+        proposer, drift, stalls = Proposer(self.rng, self.ascent, state), place.drift, place.stalls
+        room, merges, runners_up = self.limit - state.size, proposer.merges(), []
+        patience = 1 if is_wide(state.statistics.shape[1], self.ascent.rows.width) else _PATIENCE
+        dear = [proposer.deletions, proposer.splits] * (stalls < patience)
+        rounds: list[list[Callable[[], list[Move]]]] = [[lambda: merges], [*dear, proposer.births]]
+        for is_dear, kinds in enumerate(rounds):
             moves = [move for kind in kinds for move in kind() if move.growth <= room]
             moves.sort(key=lambda move: -move.gain)
             batch = compatible([move for move in moves if move.gain > 0], room)
             while batch:
                 if moved := self._try(state, drift, batch, 2):
-                    return moved
+                    if is_dear:
+                        is_stalled = moved.bound - state.bound < _ROUND * self._least(state)
+                        stalls = (stalls + 1) * is_stalled
+                    return moved, stalls
                 batch = batch[: len(batch) // 2]
             runners_up += [[move] for move in moves[:2]]
         # Equal slices of one cluster teach the prior that clusters are that narrow, and then no
         # single merge pays. Merging all the touching pairs at once lets it unlearn that.
-        touching = [m for m in proposer.merges() if m.gain > -m.children[0, 0] / 2]
+        touching = [m for m in merges if m.gain > -m.children[0, 0] / 2]
         if len(touching) > 1:
             runners_up.append(compatible(sorted(touching, key=lambda move: -move.gain), room))
         # Estimates hold the other components and the hyperparameters still, so near misses may
         # win after a full refit. On small data that is cheap to find out.
         for batch in runners_up if self.ascent.rows.on_host else []:
             if moved := self._try(state, drift, batch, 8):
-                return moved
-        return None
+                return moved, stalls
+        return None, stalls
 
     def _try(self, state: State, drift: float, moves: list[Move], steps: int) -> State | None:
         """The state after the moves and a short refit, if its bound is higher."""

@@ -86,8 +86,14 @@ class PooledRows(Rows):
         self.compiles = all(distributed.gather(own.compiles or (own.on_host and own.is_linear)))
         refuse_copies(len(own), own.sums, own.take(np.arange(min(len(own), 256))).x.T)
 
+        self._width = int(max(distributed.gather(own.width)))
+
     def __len__(self) -> int:
         return self.share.total
+
+    @property
+    def width(self) -> int:
+        return self._width
 
     def take(self, index: Any, weights: np.ndarray | float = 1.0) -> Rows:
         order = np.argsort(index)

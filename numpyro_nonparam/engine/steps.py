@@ -36,8 +36,17 @@ def draw_labels(
     """The label at each row's quantile of its responsibilities, and each row's evidence."""
     logits = score(natural)[0] + log_weights[:, None]
     shares, evidence = normalize(logits.astype(np.float32))
+    return labels_at(shares, quantiles), evidence
+
+
+def labels_at(shares: Array, quantiles: Array) -> Array:
     running = namespace(shares).tri(len(shares) - 1, len(shares), dtype=np.float32) @ shares
-    return (running < quantiles).sum(axis=0, dtype=np.int16), evidence
+    return (running < quantiles).sum(axis=0, dtype=np.int16)
+
+
+def is_wide(statistics: int, columns: int) -> bool:
+    """Whether rows have so many more statistics than columns that writing those out is dear."""
+    return statistics > 12 * columns
 
 
 def uniforms(seed: tuple[int, int], start: int, size: int) -> np.ndarray:

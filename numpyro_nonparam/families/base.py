@@ -146,6 +146,10 @@ class Family(ABC):
         xp = namespace(x)
         return xp.concatenate([xp.ones_like(x[:1]), x])
 
+    def sums(self, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The statistics ``(K, F)`` of rows with no local latents, under weights ``(K, n)``."""
+        return weights @ self.features(x).T
+
     def scorer(self, x: Array) -> Scorer:
         """
         Prepare a chunk for local steps.

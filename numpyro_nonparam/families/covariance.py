@@ -217,7 +217,7 @@ class Full(Diagonal):
         return namespace(x).concatenate([x * x + extra, x[rows] * x[columns]])
 
     def unpack(self, products: Array) -> Array:
-        return products[..., _triangle(self.columns)[2]]
+        return namespace(products).take(products, _triangle(self.columns)[2], axis=-1)
 
     def quadratic(self, precision: Array) -> Array:
         rows, columns = self.pairs

@@ -8,20 +8,26 @@ what it adds to the bound, have closed forms.
 
 import math
 from collections.abc import Callable
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from numpyro_nonparam.families.covariance import Diagonal, Full
 from numpyro_nonparam.families.gaps import Gaps
 from numpyro_nonparam.ops.arrays import Array, namespace
 
-# Past these widths, writing out each row's outer product costs more than it saves.
-_WIDE_IN_NUMPY, _WIDE_IN_JAX = 16, 64
+# Past the first width, NumPy is faster with a product for each component than with each row's outer
+# product written out. XLA writes those out up to the second.
+_WIDE, _WIDE_IN_JAX = 16, 160
 
 # Squares are inflated by this share, so that rounding never leaves a scatter matrix indefinite.
 _GUARD = 1e-13
+# In a wide sum, rows with under this share of the largest weight are left out.
+_NEGLIGIBLE = 1e-12
 
 
 class Local(NamedTuple):
@@ -49,24 +55,38 @@ def local_step(structure: Diagonal, x: Array, noise: Array) -> Callable[[Array],
     if is_numpy and (missing := np.isnan(x)).any():
         prepare = _with_gaps if isinstance(structure, Full) else _with_independent_gaps
         return prepare(structure, np.where(missing, 0, x), missing, noise)
-    if structure.block > (_WIDE_IN_NUMPY if is_numpy else _WIDE_IN_JAX):
-        return _wide(Full(len(x)), x, noise)
+    if structure.block > _WIDE:
+        return _wide(x, noise)
     features = moments(structure, x, noise)
     return lambda natural: Local(natural @ features, 0.0, lambda weights, _: weights @ features.T)
 
 
+def sums(structure: Diagonal, x: np.ndarray, noise: np.ndarray, weights: np.ndarray) -> Array:
+    """The weighted sums of complete rows' moments, ``(K, F)``."""
+    if structure.block > _WIDE:
+        return _widened(_own_sums(_lifted(x), weights), noise)
+    return weights @ moments(structure, x, noise).T
+
+
+@cache
+def _places(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each moment's place in the flat outer product of ``[1, x]``, and each entry's moment."""
+    rows, columns = Full(size).pairs
+    flat = np.append(np.arange(1 + size), (rows + 1) * (1 + size) + columns + 1)
+    positions = np.pad(Full(size).unpack(np.arange(1 + size, len(flat))), (1, 0))
+    positions[0] = positions[:, 0] = np.arange(1 + size)
+    return flat.astype(np.int32), positions.astype(np.int32)
+
+
 def pack(matrices: Array) -> Array:
     """Sums of the outer products of ``[1, x]`` as moments."""
-    rows, columns = Full(matrices.shape[-1] - 1).pairs
-    parts = [matrices[..., 0, :], matrices[..., rows + 1, columns + 1]]
-    return namespace(matrices).concatenate(parts, axis=-1)
+    size = matrices.shape[-1]
+    return matrices.reshape(*matrices.shape[:-2], size**2).take(_places(size - 1)[0], axis=-1)
 
 
 def unpack(packed: Array, size: int) -> Array:
     """The inverse of :func:`pack`, for ``size`` columns."""
-    positions = np.pad(Full(size).unpack(np.arange(1 + size, packed.shape[-1])), (1, 0))
-    positions[0] = positions[:, 0] = np.arange(1 + size)
-    return packed[..., positions.astype(np.int32)]
+    return namespace(packed).take(packed, _places(size)[1], axis=-1)
 
 
 def forms_of(natural: Array, size: int) -> Array:
@@ -81,20 +101,62 @@ def natural_of(forms: Array) -> Array:
     return pack(forms / (-1 - np.eye(forms.shape[-1])))
 
 
-def _wide(structure: Full, x: Array, noise: Array) -> Callable[[Array], Local]:
-    xp, size = namespace(x), structure.columns
-    z, extra = xp.concatenate([xp.ones_like(x[:1]), x]), _extra_squares(x, noise)
-    squares = slice(1 + size, 1 + 2 * size)
+def _lifted(x: Array) -> Array:
+    """``[1, x]``. NumPy keeps each row's values together, to select rows quickly."""
+    if isinstance(x, np.ndarray):
+        z = np.ones((x.shape[1], 1 + len(x)))
+        z[:, 1:] = x.T
+        return z.T
+    return jnp.concatenate([jnp.ones_like(x[:1]), x])
 
-    def summarize(weights: Array, _: Array) -> Array:
-        packed = pack(xp.stack([(row * z) @ z.T for row in weights]))
-        return packed + xp.pad(
-            weights @ extra.T, ((0, 0), (1 + size, packed.shape[1] - squares.stop))
-        )
+
+def _own_sums(z: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """In many columns a row belongs to few components, so each takes only its own rows."""
+    matrices = np.empty((len(weights), len(z), len(z)))
+    for matrix, row in zip(matrices, weights, strict=True):
+        own = np.flatnonzero(row > _NEGLIGIBLE * row.max(initial=0))
+        scaled = z.T.take(own, axis=0)
+        scaled *= np.sqrt(row[own, None], dtype=float)
+        np.matmul(scaled.T, scaled, out=matrix)
+    return pack(matrices)
+
+
+def _widened(packed: Array, noise: Array) -> Array:
+    """Summed plain moments, with what :func:`moments` adds to each square."""
+    xp, size = namespace(packed), len(noise)
+    head, squares, rest = xp.split(packed, [1 + size, 1 + 2 * size], axis=1)
+    return xp.concatenate([head, squares + _GUARD * squares + head[:, :1] * noise, rest], axis=1)
+
+
+def _plain_products(z: Array) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
+    """``natural @ t`` and ``weights @ t.T``, where ``t`` is the packed outer products of ``z``."""
+    xp, size = namespace(z), len(z) - 1
+    if xp is not np and size <= _WIDE_IN_JAX:
+        # XLA writes one gathered product in half the time that it takes for `moments`.
+        rows, columns = np.divmod(_places(size)[0], 1 + size)
+        products = z[rows] * z[columns]
+        return lambda natural: natural @ products, lambda weights: weights @ products.T
+
+    def halved(form: Array) -> Array:
+        return xp.einsum("nd,nd->n", z.T @ form, z.T) / -2
+
+    if xp is np:
+        return lambda n: np.stack(list(map(halved, forms_of(n, size)))), partial(_own_sums, z)
+    return (
+        lambda natural: lax.map(halved, forms_of(natural, size)),
+        lambda weights: pack(lax.map(lambda row: (row * z) @ z.T, weights)),
+    )
+
+
+def _wide(x: Array, noise: Array) -> Callable[[Array], Local]:
+    xp, size = namespace(x), len(x)
+    times, summed = _plain_products(_lifted(x))
 
     def step(natural: Array) -> Local:
-        values = xp.stack([xp.einsum("dn,dn->n", form @ z, z) for form in forms_of(natural, size)])
-        return Local(natural[:, squares] @ extra - values / 2, 0.0, summarize)
+        one, linear, squares, rest = xp.split(natural, [1, 1 + size, 1 + 2 * size], axis=1)
+        plain = [one + (squares @ noise)[:, None], linear, squares + _GUARD * squares, rest]
+        quadratic = times(xp.concatenate(plain, axis=1))
+        return Local(quadratic, 0.0, lambda weights, _: _widened(summed(weights), noise))
 
     return step
 

@@ -168,6 +168,10 @@ class Product(Family):
         features = [part.features(own) for part, own in self._by_width(x)]
         return namespace(x).concatenate([features[0][:1], *features])
 
+    def sums(self, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        parts = [part.sums(own, weights) for part, own in self._by_width(x)]
+        return np.hstack([parts[0][:, :1], *parts])
+
     def scorer(self, x: Array) -> Scorer:
         scorers = [part.scorer(own) for part, own in self._by_width(x)]
 

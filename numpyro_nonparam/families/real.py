@@ -106,6 +106,10 @@ class RealFamily(Family):
         structure, noise = self._moment_structure()
         return moments.moments(structure, x, noise)
 
+    def sums(self, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        structure, noise = self._moment_structure()
+        return moments.sums(structure, x, noise, weights)
+
     def scorer(self, x: Array) -> Scorer:
         structure, noise = self._moment_structure()
         step = moments.local_step(structure, x, noise)
