@@ -14,7 +14,7 @@ from numpyro_nonparam.infer.gradient_block import GradientBlock
 from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops import distributed
-from numpyro_nonparam.ops.batches import is_mapped, lazily
+from numpyro_nonparam.ops.batches import is_mapped, lazily, refuse_batches
 from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.processes import DPMixture
 from numpyro_nonparam.processes.ibp import Buffet
@@ -41,9 +41,14 @@ class Fit(NamedTuple):
 class Plan:
     """Each process with a valid closed form is a block. All the rest is one block more."""
 
-    def __init__(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> None:
+    def __init__(
+        self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, streams: bool = True
+    ) -> None:
+        """:param streams: whether to read large arrays in pieces, if the model allows that."""
         given = [*args, *kwargs.values()]
-        lazy = list(map(lazily, given))
+        if not streams:
+            refuse_batches(*given)
+        lazy = list(map(lazily, given)) if streams else given
         if any(own is not other for own, other in zip(given, lazy, strict=True)):
             named = dict(zip(kwargs, lazy[len(args) :], strict=True))
             try:
