@@ -1,0 +1,176 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The search for a chain's states: when to pass, when to move, when to stop."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_nonparam.allocations.chain import Chain, Counts
+from numpyro_nonparam.engine.progress import Progress, Stopping, are_clusters, compatible
+from numpyro_nonparam.engine.regimes.ascent import Ascent, State, Steps
+from numpyro_nonparam.engine.regimes.moves import Move, Proposer, agglomerate, apply, stretches
+from numpyro_nonparam.engine.threads import serial_blas
+
+MOST_REGIMES = 200
+"""Where growth stops if nothing else stops it."""
+
+# A longer series starts from a fit to half as many of its steps, and passes over near misses.
+_SHORT = 16_000
+_RUNS, _SEEDS, _SEED_STEPS = 64, 16, 25
+_NEAR_MISSES, _TRIAL_PASSES = 2, 6
+_HELD_OUT_PARTS = 16, 48
+
+
+class Result(NamedTuple):
+    state: State
+    progress: Progress
+    listed: np.ndarray
+    """Which states count as regimes."""
+    needed: int
+    """More than the truncation if that binds; otherwise the number of regimes."""
+
+
+@serial_blas()
+def fit_chain(
+    rng: np.random.Generator,
+    steps: Steps,
+    chain: Chain,
+    stopping: Stopping,
+    *,
+    limit: int = MOST_REGIMES,
+) -> Result:
+    """
+    Fit a hidden Markov model from scratch.
+
+    :param limit: how far past the truncation to look, to learn whether it binds.
+    """
+    search = _Search(rng, Ascent(steps, replace(chain, truncation=None)), limit, stopping)
+    state = search.run(search.seed())
+    listed = search.regimes(state)
+    needed, cap = int(listed.sum()), chain.truncation
+    if cap is None or state.size < cap:
+        return Result(state, search.progress, listed, needed)
+
+    while state.size > cap:
+        merge = max(Proposer(rng, search.ascent, state).merges(), key=lambda move: move.gain)
+        state = search.ascent.restart(*apply(search.ascent.chain, [merge], state), state.hyper)
+    search = _Search(rng, Ascent(steps, chain), cap, stopping)
+    state = search.run(search.ascent.restart(*apply(chain, [], state), state.hyper))
+    return Result(state, search.progress, search.regimes(state), needed)
+
+
+class _Search:
+    """Alternates passes and moves. Every state that it adopts has a higher bound than the last."""
+
+    def __init__(
+        self, rng: np.random.Generator, ascent: Ascent, limit: int, stopping: Stopping
+    ) -> None:
+        self.rng, self.ascent, self.limit, self.stopping = rng, ascent, limit, stopping
+        self.progress, self.is_short = Progress(stopping), len(ascent.steps) <= _SHORT
+
+    def seed(self) -> State:
+        """A state for each of some equal stretches; or the fit to a part of a long series."""
+        steps, chain = self.ascent.steps, self.ascent.chain
+        if not self.is_short:
+            present = np.flatnonzero(steps.kept)
+            part = steps.take(present[stretches(self.rng, len(present), _SHORT // 2)])
+            rough = Stopping(1e-4, self.stopping.max_steps)
+            state = fit_chain(self.rng, part, chain, rough, limit=self.limit).state
+            return self.ascent.restart(state.statistics, state.counts, state.hyper, tune=True)
+        present = np.flatnonzero(steps.kept)
+        size = int(np.clip(len(present) // _SEED_STEPS, 1, _RUNS))
+        edges = np.append(present[np.arange(size) * len(present) // size], len(steps))
+        statistics, hyper = steps.totals(edges), steps.family.initial_hyper()
+        for _ in range(5):
+            hyper = steps.family.tune(hyper, statistics)
+        statistics = agglomerate(steps.family, hyper, statistics, min(_SEEDS, self.limit))
+        counts = chain.fit(np.diag(statistics[:, 0]), np.ones(len(statistics)))
+        return self.ascent.restart(statistics, counts, hyper, tune=True)
+
+    def run(self, state: State) -> State:
+        progress, tolerance = self.progress, self.stopping.tolerance
+        progress.record(state.bound, state.size)
+        while not progress.exhausted:
+            state, drift = self._settle(state, 4, 100 * tolerance)
+            if progress.exhausted:
+                break
+            if moved := self._move(state, drift):
+                state = moved
+                progress.record(state.bound, state.size)
+                continue
+            before = state.bound
+            state, drift = self._settle(state, 200, tolerance)
+            # If settling changed little, the moves that just failed would fail again.
+            if drift == 0 and state.bound - before < 2 + 100 * tolerance * len(self.ascent.steps):
+                progress.converged = True
+                break
+        return state
+
+    def regimes(self, state: State) -> np.ndarray:
+        merges = Proposer(self.rng, self.ascent, state).merges()
+        return are_clusters(
+            state.statistics[:, 0], lambda k: max(m.gain for m in merges if k in m.parents)
+        )
+
+    def _settle(self, state: State, passes: int, tolerance: float) -> tuple[State, float]:
+        """Make passes. Also returns the last gain, or 0 once that is under ``tolerance`` a step."""
+        gain, least = np.inf, max(tolerance * len(self.ascent.steps), 1e-4)
+        for index in range(passes):
+            if self.progress.exhausted:
+                break
+            following = self.ascent.step(state, tune := index % 3 == 0 or not self.is_short)
+            if (gain := following.bound - state.bound) > 0:
+                state = following
+                self.progress.record(state.bound, state.size)
+            if gain <= 0 or (tune and gain < least):
+                return state, 0.0
+        return state, gain
+
+    def _move(self, state: State, drift: float) -> State | None:
+        proposer, room = Proposer(self.rng, self.ascent, state), self.limit - state.size
+        kinds = proposer.merges, proposer.transfers, proposer.splits, proposer.births
+        near_misses = []
+        for kind in kinds:
+            moves = sorted((m for m in kind() if m.growth <= room), key=lambda move: -move.gain)
+            hopeful = [move for move in moves if move.gain > 0]
+            batch = compatible(hopeful, room)
+            while len(batch) > 1:
+                if moved := self._try(state, drift, batch):
+                    return moved
+                batch = batch[: len(batch) // 2]
+            for move in hopeful[: 1 + _NEAR_MISSES]:
+                if moved := self._try(state, drift, [move]):
+                    return moved
+            near_misses += moves[len(hopeful) :][:_NEAR_MISSES]
+        # Estimates hold the other states and the hyperparameters still, so these may yet win.
+        deletions = sorted(proposer.deletions(), key=lambda move: -move.gain)
+        for move in deletions[: 2 * _NEAR_MISSES] + near_misses * self.is_short:
+            if (self.is_short or move.gain > 0) and (moved := self._try(state, drift, [move])):
+                return moved
+        for parts in _HELD_OUT_PARTS if self.is_short and state.size > 1 else ():
+            if moved := self._refit(state, drift, *self.ascent.held_out(state, parts, 3)):
+                return moved
+        return None
+
+    def _try(self, state: State, drift: float, moves: list[Move]) -> State | None:
+        return self._refit(state, drift, *apply(self.ascent.chain, moves, state))
+
+    def _refit(
+        self, state: State, drift: float, statistics: np.ndarray, counts: Counts
+    ) -> State | None:
+        """The state that a short refit reaches from a guess, if its bound is higher."""
+        ascent = self.ascent
+        trial = ascent.restart(statistics, counts, state.hyper, tune=True)
+        for left in range(_TRIAL_PASSES, -1, -1):
+            # Growth must also beat what the same passes would have gained without it.
+            margin = 0 if trial.size < state.size else 0.5 + (_TRIAL_PASSES - left + 1) * drift
+            shortfall = state.bound + margin - trial.bound
+            if shortfall < 0:
+                return trial
+            if not left:
+                break
+            previous, trial = trial, ascent.step(trial, tune=left % 2 == 1)
+            if left * (trial.bound - previous.bound) < shortfall:
+                break
+        return None

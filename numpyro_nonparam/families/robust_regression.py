@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Linear regressions with Student-t noise."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from numpyro_nonparam.families.real import one_number
+from numpyro_nonparam.families.real_sites import NormalWishart
+from numpyro_nonparam.families.regression import LinearRegression
+from numpyro_nonparam.families.student_t import HeavyTails
+from numpyro_nonparam.ops.arrays import Array, namespace
+
+_TAILS = 8.0
+
+
+class RobustRegression(HeavyTails, LinearRegression):
+    r"""
+    A :class:`LinearRegression` whose noise is Student-t with :math:`\tau` degrees of freedom, so
+    that far rows count for less, as in :class:`StudentT`. The atoms are ``intercept``, ``slope``
+    and ``scale_matrix``.
+
+    :param tails: :math:`\tau`. Smaller is heavier.
+    :param args: the arguments of :class:`LinearRegression`.
+
+    >>> RobustRegression(np.zeros(2), 0.1, 3.0, 1.0, tails=4).tails
+    4.0
+    """
+
+    def __init__(self, *args: Any, tails: float = _TAILS, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.tails = float(one_number(tails, "tails", 0))
+
+    @classmethod
+    def from_data(cls, x: Any, y: Any, *, tails: float = _TAILS) -> Self:
+        """A prior for data like these, as in :meth:`LinearRegression.from_data`."""
+        family = super().from_data(x, y)
+        family.tails = float(one_number(tails, "tails", 0))
+        return family
+
+    def update(self, prior: NormalWishart, statistics: Array) -> NormalWishart:
+        weighted = super().update(prior, statistics[..., 1:])
+        return weighted._replace(df=prior.df + statistics[..., 0])
+
+    def natural(self, parameters: NormalWishart) -> Array:
+        normal = super().natural(parameters)
+        half = self.structure.expected(parameters.df, parameters.root)[1][..., None] / 2
+        return namespace(normal).concatenate([half, normal[..., :1] - half, normal[..., 1:]], -1)
+
+    def _named(self, loc: Array, root: Array) -> dict[str, Array]:
+        named = super()._named(loc, root)
+        named["scale_matrix"] = named.pop("covariance")
+        return named
