@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The sticky hierarchical Dirichlet process on a chain's transitions, given how often each is made."""
+"""The sticky hierarchical Dirichlet process on a chain's transitions, given their counts."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -60,6 +60,8 @@ class Counts(NamedTuple):
 class Grid(NamedTuple):
     """The values that a learned concentration may take, and the log prior mass of each."""
 
+    free: np.ndarray
+    """Evenly spaced points in unconstrained space."""
     values: np.ndarray
     log_prior: np.ndarray
 
@@ -112,7 +114,10 @@ class Chain:
         log_prior = 0.0
         for name, grid in self.grids.items():
             best = self.conditional(counts, name).argmax()
-            own, log_prior = own._replace(**{name: grid.values[best]}), log_prior + grid.log_prior[best]
+            own, log_prior = (
+                own._replace(**{name: grid.values[best]}),
+                log_prior + grid.log_prior[best],
+            )
             counts = counts._replace(concentrations=own)
         if "concentration" in self.grids:
             log_weights = self._by_size(expected_log_weights, own.concentration, draws)
@@ -136,7 +141,7 @@ class Chain:
 
     def conditional(self, counts: Counts, name: str) -> np.ndarray:
         """The posterior of a learned concentration over its grid, given the others."""
-        values, log_prior = self.grids[name]
+        _, values, log_prior = self.grids[name]
         if name == "concentration":
             return normalize(log_prior + self._of_weights(counts, values))[0]
         varied = counts.concentrations._replace(**{name: values})

@@ -10,7 +10,7 @@ the bound decides.
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Labels(NamedTuple):
     """Which slots may take rows."""
     evidence: np.ndarray
     """Each row's log density."""
+    memory: Any = None
+    """What else a pass found about these shares, such as a chain's transitions."""
 
 
 class Evaluation(NamedTuple):
@@ -194,7 +196,7 @@ class SlotSearch:
 
     def _clusters(self, state: State, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The active slots, smallest first; every slot's responsibilities; and its count."""
-        shares, active, _ = state.evaluation.labels[index]
+        shares, active, *_ = state.evaluation.labels[index]
         counts = shares @ self.mixtures[index].weights
         return np.array([k for k in np.argsort(counts) if active[k]]), shares, counts
 
@@ -252,7 +254,7 @@ class SlotSearch:
 
     def _births(self, state: State, index: int) -> list[_Move]:
         """Give the worst-explained row, with any as bad that lie near it, a component."""
-        shares, _, evidence = state.evaluation.labels[index]
+        shares, _, evidence, _ = state.evaluation.labels[index]
         points, weights, *_ = self.mixtures[index]
         evidence = np.where(weights > 0, evidence, np.median(evidence))
         worst = evidence.argmin()
@@ -287,4 +289,4 @@ def arrange(
         point[:, mixture.coordinates] = point[:, mixture.coordinates[origins]]
     shares = shares[order] / (shares.sum(axis=0) + 1e-300)
     shares = np.pad(shares, ((0, len(labels.active) - len(order)), (0, 0)))
-    return point, labels._replace(shares=shares, active=np.arange(len(shares)) < len(order))
+    return point, Labels(shares, np.arange(len(shares)) < len(order), labels.evidence)

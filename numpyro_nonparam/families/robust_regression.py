@@ -5,10 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from numpyro_nonparam.families.inputs import Inputs
 from numpyro_nonparam.families.real import one_number
 from numpyro_nonparam.families.real_sites import NormalWishart
 from numpyro_nonparam.families.regression import LinearRegression
 from numpyro_nonparam.families.student_t import HeavyTails
+from numpyro_nonparam.families.units import Units
 from numpyro_nonparam.ops.arrays import Array, namespace
 
 _TAILS = 8.0
@@ -33,8 +35,14 @@ class RobustRegression(HeavyTails, LinearRegression):
 
     @classmethod
     def from_data(cls, x: Any, y: Any, *, tails: float = _TAILS) -> Self:
-        """A prior for data like these, as in :meth:`LinearRegression.from_data`."""
-        family = super().from_data(x, y)
+        """
+        A prior for data like these, as in :meth:`LinearRegression.from_data`. With ``x=None`` there
+        is only the intercept.
+        """
+        family = cls.__new__(cls)
+        none = Inputs(Units(np.zeros(0), np.ones(0)), (0,), None)
+        family.inputs = none if x is None else Inputs.measure(x)
+        family._learn_scale(y, "full", least_rows=2, inputs=1 + family.inputs.size)
         family.tails = float(one_number(tails, "tails", 0))
         return family
 

@@ -7,17 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_nonparam.engine.search import MOST_COMPONENTS
-from numpyro_nonparam.engine.slot_start import Guess, fit_slots, fit_unsplit, gaussian_guess
+from numpyro_nonparam.engine.slot_start import Guess, fit_slots, fit_unsplit
 from numpyro_nonparam.infer import factors, relaxed_sites
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.joint import Joint
-from numpyro_nonparam.infer.mixture_terms import LabelTerms, ProcessTerms, SummedTerms
-from numpyro_nonparam.infer.sampled_rows import SampledRows
+from numpyro_nonparam.infer.mixture_terms import ProcessTerms, Terms
+from numpyro_nonparam.infer.regimes.terms import ChainTerms
+from numpyro_nonparam.infer.sampled_rows import draw_vectors
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run
-from numpyro_nonparam.infer.uses import fingerprint, refuse_changed_units
-from numpyro_nonparam.posterior.mixture import MixtureSummary, in_use
+from numpyro_nonparam.infer.written_terms import LabelTerms, SummedTerms
+from numpyro_nonparam.processes.hmm import HDPHMM
 from numpyro_nonparam.processes.messages import Capacities
 
 
@@ -30,7 +31,12 @@ class GradientBlock(Block):
     def __init__(self, structure: Structure, solved: set[str], obstacles: dict[str, str]) -> None:
         self.structure, self.solved, self.obstacles = structure, solved, obstacles
         self.sites = structure.samples.keys() - solved
-        self.mixtures: list[Any] = [ProcessTerms(structure, name) for name in obstacles]
+        self.mixtures: list[Terms] = [
+            (ChainTerms if isinstance(structure.run.processes[name], HDPHMM) else ProcessTerms)(
+                structure, name
+            )
+            for name in obstacles
+        ]
         for name, site in structure.samples.items():
             if name in structure.shapes and getattr(site["fn"].support, "is_discrete", True):
                 self.mixtures.append(LabelTerms(structure, name))
@@ -43,8 +49,7 @@ class GradientBlock(Block):
         self.factors = dict.fromkeys(self.joint.latents, Factor(factors.normal, axis=1))
         self.factors |= dict.fromkeys(self.joint.relaxed, Factor(relaxed_sites.factor, axis=1))
         for mixture in self.mixtures:
-            self.factors[_counts_key(mixture)] = Factor(factors.sticks if mixture.sticks else None)
-            self.factors |= {f"{mixture.name}/{key}": Factor(None) for key in ("listed", "units")}
+            self.factors |= mixture.factors()
         reasons = [f"{name!r} has no closed form, as {why}" for name, why in obstacles.items()]
         self.method = "gradient steps" + (f" ({'; '.join(reasons)})" if reasons else "")
 
@@ -99,19 +104,17 @@ class GradientBlock(Block):
         starts, params = joint.unpack(state.point)
         for i, (mixture, guess) in enumerate(zip(self.mixtures, guesses, strict=True)):
             listed = search.clusters(state, i)
-            starts[_counts_key(mixture)] = state.evaluation.labels[i].shares @ guess.weights
-            starts[f"{mixture.name}/listed"] = 1.0 * listed
-            starts[f"{mixture.name}/units"] = fingerprint(mixture.process)
+            starts |= mixture.starts(state.evaluation.labels[i], guess.weights, listed)
             # With no slot left to try a split in, the Gaussian guess is the only second opinion.
             if listed.all() and (mixture.truncation is None or guess.size != mixture.size):
                 needed = guess.size if guess.size > mixture.size else None
                 report_full(mixture.name, mixture.truncation, mixture.size, needed)
         return BlockFit(starts, search.progress, sizes, params)
 
-    def _guess(self, rng: np.random.Generator, mixture: Any, run: Run) -> Guess:
+    def _guess(self, rng: np.random.Generator, mixture: Terms, run: Run) -> Guess:
         rows = mixture.rows(run)
         table, weights = (np.asarray(array, float) for array in rows)
-        guess = gaussian_guess(rng, table, weights)._replace(by_position=mixture.is_gated)
+        guess = mixture.guess(rng, table, weights)
         largest, dtype = (
             table[guess.labels == np.bincount(guess.labels).argmax()],
             jnp.result_type(float),
@@ -141,19 +144,8 @@ class GradientBlock(Block):
                     )
 
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
-        summaries = {}
-        for mixture in self.mixtures:
-            refuse_changed_units(
-                mixture.name, fitted[f"{mixture.name}/units"].start, mixture.process
-            )
-            counts = factors.counts(fitted[_counts_key(mixture)])
-            order = in_use(counts, fitted[f"{mixture.name}/listed"].start)
-            scores = SampledRows(self.joint, mixture, counts, order, fitted, params)
-            summaries[mixture.name] = MixtureSummary(
-                counts[order], scores, mixture.family, mixture.observed
-            )
-        return summaries
-
-
-def _counts_key(mixture: Any) -> str:
-    return mixture.sticks or f"{mixture.name}/counts"
+        joint = self.joint
+        return {
+            own.name: own.summary(joint, fitted, draw_vectors(joint, own, fitted, params))
+            for own in self.mixtures
+        }

@@ -2,6 +2,7 @@
 """The part of a model that has no closed form, as a function of one unconstrained vector."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +15,6 @@ from numpyro.distributions.transforms import biject_to
 from numpyro_nonparam.allocations.mixture import expected_log_weights, log_marginal
 from numpyro_nonparam.engine.slots import FLOOR, Evaluation, Labels, Objective
 from numpyro_nonparam.infer.factors import stick_parameters
-from numpyro_nonparam.infer.mixture_terms import Rerun
 from numpyro_nonparam.infer.relaxed_sites import is_relaxed, warm_value
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import (
@@ -27,6 +27,9 @@ from numpyro_nonparam.infer.tracing import (
 )
 from numpyro_nonparam.ops.arrays import Array, normalize
 
+Rerun = Callable[[dict[str, Array]], Run]
+"""Runs the model again at the same latent values, with these label sites set."""
+
 _MOST_DRAWS = 32
 
 
@@ -38,7 +41,7 @@ class Joint:
 
     def __init__(self, structure: Structure, solved: set[str], mixtures: list[Any]) -> None:
         self.structure, self.mixtures = structure, mixtures
-        summed = {site for mixture in mixtures for site in (mixture.sticks, *mixture.labels)}
+        summed = {site for mixture in mixtures for site in mixture.summed}
         in_mixtures = {site for mixture in mixtures for site in mixture.sites}
         self.densities = [n for n in structure.samples if n not in solved | summed | in_mixtures]
         self.size = 0
@@ -173,9 +176,10 @@ class Joint:
 
         Labels of data are summed out within each draw, as ``Trace_ELBO`` does. Latent rows share
         one set of responsibilities across the draws, or the mixture could put a narrow component on
-        each of the few fixed draws and beat the true evidence.
+        each of the few fixed draws and beat the true evidence. So do a chain's steps, whose labels
+        are then found outside the compiled function.
         """
-        is_latent = [self.structure.has_latent_data(mixture.sites) for mixture in self.mixtures]
+        is_shared = [mixture.shares_labels for mixture in self.mixtures]
 
         def one_draw(vector: Array, given: Any) -> tuple[Array, Any]:
             run, rerun, rest = self.run(vector)
@@ -221,18 +225,20 @@ class Joint:
             counts = [ls.shares @ weight for ls, weight in zip(labels, weights, strict=True)]
 
             def run(labels: list[Labels]) -> Any:
-                triples = zip(labels, counts, is_latent, strict=True)
+                triples = zip(labels, counts, is_shared, strict=True)
                 given = [(ls.shares, n, ls.active, not (held or own)) for ls, n, own in triples]
                 return jax.tree.map(lambda array: np.asarray(array, float), evaluate(point, given))
 
             (gradient, rows), (rest, sticks) = run(labels)
             labels = [
-                _relabel(old, logits) if own and not held else Labels(shares, old.active, evidence)
-                for old, (logits, shares, evidence), own in zip(
-                    labels, rows, is_latent, strict=True
+                mixture.relabel(old, logits)
+                if mixture.shares_labels and not held
+                else Labels(shares, old.active, evidence)
+                for mixture, old, (logits, shares, evidence) in zip(
+                    self.mixtures, labels, rows, strict=True
                 )
             ]
-            if any(is_latent) and not held:
+            if any(is_shared) and not held:
                 gradient = run(labels)[0][0]
             entropy = (point[1] + math.log(2 * math.pi * math.e) / 2) @ self.is_random
             with np.errstate(all="ignore"):
@@ -249,11 +255,3 @@ class Joint:
             return Evaluation(float(value), gradient + np.outer([0, 1], self.is_random), labels)
 
         return objective
-
-
-@np.errstate(all="ignore")
-def _relabel(labels: Labels, logits: np.ndarray) -> Labels:
-    """The best responsibilities for logits that were averaged over the draws."""
-    shares = np.zeros_like(logits)
-    shares[labels.active], evidence = normalize(logits[labels.active])
-    return Labels(shares, labels.active, evidence)

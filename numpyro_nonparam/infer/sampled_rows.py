@@ -23,37 +23,37 @@ from numpyro_nonparam.posterior.forecast import Forecast, OverDraws, over
 _DRAWS = 64
 
 
+def draw_vectors(
+    joint: Joint, mixture: Any, fitted: dict[str, Fitted], params: dict[str, Any]
+) -> np.ndarray:
+    """Evenly spread draws of the joint's vector, enough to score a mixture's rows."""
+    loc, scale = np.zeros((2, joint.size))
+    structure = joint.structure
+    needed = mixture.parents.union(*(structure.parents[site] for site in mixture.labels))
+    joint.place_params(loc, params)
+    for name in joint.latents:
+        positions = joint.coordinates[name]
+        if fitted[name].start.shape[1:] == positions.shape:
+            loc[positions], scale[positions] = normal_parameters(fitted[name])
+        elif name in needed:
+            raise ValueError(
+                f"{mixture.name!r} depends on {name!r}, which was fitted for other rows, so it "
+                "cannot score these."
+            )
+    # Each coordinate visits every one of its quantiles, in pairs that cancel.
+    quantiles = scipy.special.ndtri((np.arange(_DRAWS // 2) + 0.5) / _DRAWS)
+    quantiles /= np.sqrt(np.mean(quantiles**2))
+    rng, shape = np.random.default_rng(0), (_DRAWS // 2, joint.size)
+    noise = rng.permuted(quantiles[:, None] * rng.choice([-1, 1], shape), axis=0)
+    return loc + scale * np.concatenate([noise, -noise])
+
+
 class SampledRows:
     def __init__(
-        self,
-        joint: Joint,
-        mixture: Any,
-        counts: np.ndarray,
-        order: np.ndarray,
-        fitted: dict[str, Fitted],
-        params: dict[str, Any],
+        self, joint: Joint, mixture: Any, counts: np.ndarray, order: np.ndarray, vectors: np.ndarray
     ) -> None:
         self.joint, self.mixture, self.counts = joint, mixture, counts
-        self.order = order
-        loc, scale = np.zeros((2, joint.size))
-        structure = joint.structure
-        needed = mixture.parents.union(*(structure.parents[site] for site in mixture.labels))
-        joint.place_params(loc, params)
-        for name in joint.latents:
-            positions = joint.coordinates[name]
-            if fitted[name].start.shape[1:] == positions.shape:
-                loc[positions], scale[positions] = normal_parameters(fitted[name])
-            elif name in needed:
-                raise ValueError(
-                    f"{mixture.name!r} depends on {name!r}, which was fitted for other rows, so it "
-                    "cannot score these."
-                )
-        # Each coordinate visits every one of its quantiles, in pairs that cancel.
-        quantiles = scipy.special.ndtri((np.arange(_DRAWS // 2) + 0.5) / _DRAWS)
-        quantiles /= np.sqrt(np.mean(quantiles**2))
-        rng, shape = np.random.default_rng(0), (_DRAWS // 2, joint.size)
-        noise = rng.permuted(quantiles[:, None] * rng.choice([-1, 1], shape), axis=0)
-        self.vectors = loc + scale * np.concatenate([noise, -noise])
+        self.order, self.vectors = order, vectors
 
     def atoms(self) -> dict[str, np.ndarray]:
         return {name: draws.mean(axis=0) for name, draws in self._atom_draws.items()}

@@ -82,7 +82,7 @@ def smooth(
         own = slice(group.steps.start // length, group.steps.stop // length)
         return group.finish(entering[own].T, leaving[own].T, differ, result)
 
-    return result._replace(moves=sum(each(finish, groups)))
+    return result._replace(moves=np.sum(list(each(finish, groups)), axis=0))
 
 
 class _Group:

@@ -86,7 +86,7 @@ class Steps:
                 kept, weights = self.kept[part[0]], probs[:, part[0]]
                 return part[1](weights if kept.all() else weights * kept)
 
-            return sum(self._each(own, parts))
+            return np.sum(self._each(own, parts), axis=0)
 
         return log_likelihoods, summarize
 
@@ -129,9 +129,9 @@ class State(NamedTuple):
 @dataclass(frozen=True)
 class Ascent:
     """
-    The bound is the entropy of the labels, plus each state's log marginal likelihood at its expected
-    statistics, plus the bound of :class:`~numpyro_nonparam.allocations.chain.Chain`, plus the log
-    prior density of any learned hyperparameters.
+    The bound is the entropy of the labels, plus each state's log marginal likelihood at its
+    expected statistics, plus the bound of :class:`~numpyro_nonparam.allocations.chain.Chain`, plus
+    the log prior density of any learned hyperparameters.
     """
 
     steps: Steps
@@ -169,7 +169,11 @@ class Ascent:
         In ordinary passes a state with many parameters keeps whatever steps it has fitted.
         """
         indices = np.array_split(np.arange(len(self.steps)), min(parts, len(self.steps)))
-        pieces, probs, counts = list(map(self.steps.take, indices)), state.smoothed.probs, state.counts
+        pieces, probs, counts = (
+            list(map(self.steps.take, indices)),
+            state.smoothed.probs,
+            state.counts,
+        )
         family, others = self.steps.family, 1 - np.eye(len(pieces))
         scores = [piece.score(state.natural) for piece in pieces]
         for remaining in range(rounds, -1, -1):
@@ -179,9 +183,11 @@ class Ascent:
                 naturals = family.natural(family.update(family.prior(state.hyper), rest))
                 scores = [p.score(natural) for p, natural in zip(pieces, naturals, strict=True)]
                 log_likelihoods = np.hstack([score[0] for score in scores])
-                found, counts, _ = label(self.chain, log_likelihoods, self.steps.starts, counts, True)
+                found, counts, _ = label(
+                    self.chain, log_likelihoods, self.steps.starts, counts, True
+                )
                 probs = found.probs
-        return sum(own), counts
+        return np.sum(own, axis=0), counts
 
     def _sweep(
         self, natural: np.ndarray, counts: Counts, hyper: Hyper, tune: bool, is_new: bool

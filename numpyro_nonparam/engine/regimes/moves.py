@@ -176,7 +176,9 @@ class Proposer:
         places = np.arange(len(runs))
         widths = [2**power for power in range(len(runs).bit_length() - 1)]
         windows = [places <= last for last in places[:-1]]
-        windows += [(places - first) // w == 0 for w in widths for first in places[1 : -w : 1 + w // 3]]
+        windows += [
+            (places - first) // w == 0 for w in widths for first in places[1 : -w : 1 + w // 3]
+        ]
         scores = self._parted(np.array(windows), runs)[1]
         # The best stretch; and a run at random, since a state that recurs often has no best one.
         for side in windows[scores.argmax()], places == self.rng.integers(len(runs)):
@@ -209,7 +211,7 @@ class Proposer:
 
 
 def agglomerate(family: Family, hyper: Hyper, runs: np.ndarray, size: int) -> np.ndarray:
-    """The statistics of ``size`` groups of runs, from merging the pair that gains most each time."""
+    """The statistics of ``size`` groups of runs, from merging the best pair each time."""
     if len(runs) <= size:
         return runs
     runs, alive, own = runs.copy(), np.ones(len(runs), bool), family.log_evidence(hyper, runs)

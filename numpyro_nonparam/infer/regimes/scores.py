@@ -1,0 +1,192 @@
+# SPDX-License-Identifier: Apache-2.0
+"""From a fit of a chain to its summary's results for steps."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.threads import serial_blas, spread
+from numpyro_nonparam.families.base import Parameters
+from numpyro_nonparam.infer.regimes.drawn import Drawn
+from numpyro_nonparam.infer.regimes.sites import ChainSites
+from numpyro_nonparam.ops.arrays import take
+from numpyro_nonparam.ops.inputs import as_covariates, select_columns
+from numpyro_nonparam.ops.sequences import Design
+from numpyro_nonparam.ops.series import Series, fill_forward
+from numpyro_nonparam.ops.smoothing import Smoothed, smooth
+from numpyro_nonparam.posterior.estimates import atom_draws
+from numpyro_nonparam.posterior.regimes import Fit, Regimes, RegimeSummary, SharedRegimes
+
+_DRAWS = 200
+
+
+class Scores(ABC):
+    """What :class:`~numpyro_nonparam.posterior.regimes.StepScores` asks for, each computed once."""
+
+    drawn: Drawn
+
+    def __init__(self, sites: ChainSites) -> None:
+        self.sites = sites
+
+    def summary(self, sizes: np.ndarray, transitions: np.ndarray, counts: Any = None) -> Regimes:
+        family = self.sites.process.family and self.sites.family
+        fit = Fit(sizes, transitions, family, self, counts)
+        return (SharedRegimes if self.sites.is_several else RegimeSummary)(fit)
+
+    def _smooth(self, *chain: np.ndarray, differ: Any = None) -> Smoothed:
+        with serial_blas():
+            return smooth(
+                chain[0], chain[1], chain[2], self.sites.starts, differ=differ, each=spread
+            )
+
+    @abstractmethod
+    def _label(self) -> tuple[np.ndarray, np.ndarray]: ...
+
+    @abstractmethod
+    def _score(self) -> np.ndarray: ...
+
+    @abstractmethod
+    def _draw_atoms(self) -> dict[str, np.ndarray]: ...
+
+    @cached_property
+    def _smoothed(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._label()
+
+    @cached_property
+    def _log_density(self) -> np.ndarray:
+        return np.where(self.sites.reading.scored, self._score(), 0)
+
+    @cached_property
+    def _atom_draws(self) -> dict[str, np.ndarray]:
+        return self._draw_atoms()
+
+    @cached_property
+    def _fitted(self) -> np.ndarray:
+        reading = self.sites.reading
+        lags = (self.sites.chains[0].mixture.design or Design()).lags
+        # A step is fitted wherever its lags are known, whether or not it is itself.
+        known = Design(max(lags - 1, 0)).scored(reading.present, reading.positions)
+        known = np.roll(known, 1) & (reading.positions > 0) | (lags == 0)
+        return np.where(known[:, None], self.drawn.fitted(reading, self._smoothed[0]), np.nan)
+
+    def smoothed(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._smoothed
+
+    def log_density(self) -> np.ndarray:
+        return self._log_density
+
+    def atom_draws(self) -> dict[str, np.ndarray]:
+        return self._atom_draws
+
+    def atoms(self) -> dict[str, np.ndarray]:
+        return {name: draws.mean(axis=0) for name, draws in self._atom_draws.items()}
+
+    def fitted(self) -> np.ndarray:
+        return self._fitted
+
+    def sequences(self) -> list[Series]:
+        return self.sites.sequences
+
+    def emit(self, seed: int, steps: slice, paths: np.ndarray, x: Any) -> np.ndarray:
+        chain, reading, count = self.sites.chains[0].mixture, self.sites.reading, paths.shape[1]
+        x, past = self._future(chain, x, count), np.zeros((0, *chain.event_shape))
+        if chain.design is not None:
+            x = chain.design.outside(steps.stop - steps.start + np.arange(count), x)
+            table = reading.values[steps].reshape(steps.stop - steps.start, -1)
+            before = np.tile(np.ravel(chain.start), (chain.design.lags, 1))
+            if chain.design.lags:
+                table = np.vstack([before, np.where(reading.present[steps, None], table, np.nan)])
+                past = fill_forward(table)[::-1][: len(before)].reshape(-1, *chain.event_shape)
+        return self.drawn.emit(seed, paths, x, past)
+
+    def _future(self, chain: Any, x: Any, count: int) -> Any:
+        """The checked covariates of the steps to come."""
+        if (x is None) != (chain.covariates is None):
+            problem = "has covariates, so pass" if x is None else "has no covariates, so leave out"
+            raise ValueError(f"The series {problem} `x`, their values at the steps to come.")
+        if x is None:
+            return None
+        known, family = np.asarray(chain.covariates), chain.family
+        if family is not None and chain.design is None:
+            x = family.check_covariates(x)
+        else:
+            names = family and family.inputs.columns
+            x = as_covariates(select_columns(x, names and names[-known[0].size :], "x"))
+        if len(x) != count or x[0].size != known[0].size:
+            raise ValueError(f"`x` has shape {x.shape}, and must have {(count, *known.shape[1:])}.")
+        return x.reshape(count, *known.shape[1:]).astype(known.dtype)
+
+
+class MeanChain(Scores):
+    """
+    A variational fit, whose steps are labelled under the mean transitions.
+
+    :param initial: with ``transitions``, for the regimes and then one state for all the others.
+    """
+
+    def __init__(self, sites: ChainSites, initial: np.ndarray, transitions: np.ndarray) -> None:
+        super().__init__(sites)
+        self.initial, self.transitions = initial, transitions
+
+    @abstractmethod
+    def _expected(self) -> np.ndarray:
+        """Each step's expected log-likelihood in each regime."""
+
+    @abstractmethod
+    def _predictive(self) -> np.ndarray:
+        """Each step's log predictive density in each regime, and last in a new one."""
+
+    def _label(self) -> tuple[np.ndarray, np.ndarray]:
+        chain = self._expected(), self.initial[:-1], self.transitions[:-1, :-1]
+        found = self._smooth(*chain, differ=1 - np.eye(len(self.initial) - 1))
+        return found.probs.T, np.minimum(found.changes, 1)  # type: ignore[arg-type]
+
+    def _score(self) -> np.ndarray:
+        terms = np.where(self.sites.reading.scored, self._predictive(), 0)
+        return self._smooth(terms, self.initial, self.transitions).log_evidence
+
+
+class ConjugateScores(MeanChain):
+    """:param parameters: the posteriors of the regimes, and last the prior."""
+
+    def __init__(
+        self,
+        sites: ChainSites,
+        initial: np.ndarray,
+        transitions: np.ndarray,
+        parameters: Parameters,
+    ) -> None:
+        super().__init__(sites, initial, transitions)
+        self.parameters, self.posteriors = parameters, take(parameters, slice(-1))
+
+    def _expected(self) -> np.ndarray:
+        return self.sites.steps.score(self.sites.family.natural(self.posteriors))[0]
+
+    def _predictive(self) -> np.ndarray:
+        family = self.sites.family
+        parts = Rows(family, self.sites.steps.x).by_chunk(
+            lambda rows: family.log_predictive(self.parameters, rows.x), len(self.initial)
+        )
+        return np.hstack(parts)
+
+    def atoms(self) -> dict[str, np.ndarray]:
+        return self.sites.family.estimate(self.posteriors)
+
+    def _draw_atoms(self) -> dict[str, np.ndarray]:
+        return atom_draws(self.sites.family, self.posteriors)
+
+    @cached_property
+    def drawn(self) -> Drawn:  # type: ignore[override]
+        with jax.enable_x64():
+            atoms = _draw(*jax.tree.map(np.array, (self.sites.family, self.posteriors)))
+        slots = np.tile(np.arange(atoms.shape[1]), (_DRAWS, 1))
+        return Drawn.of_family(self.sites.family, atoms, slots)
+
+
+@jax.jit
+def _draw(family: Any, posteriors: Parameters) -> Any:
+    return family.atoms(posteriors).sample(jax.random.key(0), (_DRAWS,))

@@ -1,0 +1,133 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The ready-made model of recurring regimes."""
+
+import logging
+import numbers
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+
+from numpyro_nonparam.engine.regimes.design import choose_design
+from numpyro_nonparam.ops.arrays import Array, namespace
+from numpyro_nonparam.ops.inputs import as_covariates, column_names, select_columns
+from numpyro_nonparam.ops.sequences import least_jump, positions_in, tame
+from numpyro_nonparam.ops.series import read_series
+from numpyro_nonparam.processes import HDPHMM, remember
+
+
+def regimes(
+    y: Any, x: Any = None, *, lags: int | None = None, trend: bool | None = None, **options: Any
+) -> Callable[..., Any]:
+    """
+    A sticky HDP-HMM named ``"regimes"``, observed at the site ``"y"``. Each regime is a regression
+    with Student-t noise on the series' own past, on time, and on ``x``. Gross outliers are first
+    pulled in to about five standard deviations.
+
+    The model takes ``y`` and ``x`` as they are given here. Called without ``y`` it simulates
+    ``num_steps`` steps, by default as many as ``x`` or the training series has. Its attributes
+    ``lags``, ``trend`` and ``family`` show what was chosen.
+
+    :param y: the training data: one series, with one column or several, or a list of series. NaN
+        is a gap. It scales the prior, and decides the options that are left at ``None``.
+    :param x: covariates, a value or a vector for each step; a list of those for a list of series.
+    :param lags: how many earlier steps each regresses on. By default 0, 1 or 2, whichever a quick
+        fit supports best.
+    :param trend: whether each regresses on its position. By default it does if a quick fit finds
+        that this explains changes away.
+    :param options: passed to :class:`~numpyro_nonparam.HDPHMM`.
+
+    >>> from numpyro_nonparam import StickVI
+    >>> y = np.random.default_rng(0).normal(np.repeat([0, 8, 0, 16], 50))
+    >>> post = StickVI(regimes(y), progress_bar=False).run(jax.random.key(0), y)
+    >>> post["regimes"].num_regimes, post["regimes"].change_points.tolist()
+    (3, [50, 100, 150])
+    """
+    if lags is not None and (not isinstance(lags, numbers.Integral) or lags < 0):
+        raise ValueError(f"`lags` must be a whole number, at least 0, or None; got {lags!r}.")
+    first = read_series(_listed(y)[0])
+    shape = first.values.shape[1:] * (not first.flat)
+    tables = _tables(y, first.columns, shape)
+    lengths, least = list(map(len, tables)), least_jump(np.vstack(tables))
+    names = None if x is None else column_names(x[0] if _is_list(y) else x)
+    given = _covariates(x, _is_list(y), lengths, names)
+    values = np.vstack([tame(table, least) for table in tables]).reshape(-1, *shape)
+    design, family, stickiness = choose_design(values, positions_in(lengths), given, lags, trend)
+    logging.getLogger("numpyro_nonparam").info("models.regimes chose %s", design)
+
+    family.columns, columns = first.columns, first.columns or range(len(least))
+    labels = [f"{c} lag {lag + 1}" for lag in range(design.lags) for c in columns]
+    labels = [label.partition(" ")[2] for label in labels] if first.flat else labels
+    labels += ["step"] * design.trend
+    labels += names or [f"x{i}" for i in range(family.inputs.size - len(labels))]
+    family.inputs = replace(family.inputs, columns=tuple(labels))
+    constants = family, design, least, names, x is not None, float(stickiness), sum(lengths)
+
+    def model(y: Any = None, x: Any = None, *, num_steps: int | None = None) -> None:
+        family, design, least, names, has_x, stickiness, steps = remember("regimes", constants)
+        if (x is not None) != has_x:
+            raise ValueError(f"The model was made with{'' if has_x else 'out'} covariates `x`.")
+        is_list, lengths = _is_list(y), [num_steps or (steps if x is None else len(x))]
+        if y is not None:
+            tables = [
+                tame(table, least) for table in _tables(y, family.columns, family.event_shape)
+            ]
+            lengths = list(map(len, tables))
+            y = namespace(*tables).concatenate(tables).reshape(-1, *family.event_shape)
+
+        hmm = HDPHMM("regimes", family, **dict(stickiness=stickiness) | options)
+        hmm = hmm.given(
+            _covariates(x, is_list, lengths, names), lags=design.lags, trend=design.trend
+        )
+        with numpyro.plate("steps", sum(lengths)):
+            numpyro.sample("y", hmm.sequences(lengths) if is_list else hmm, obs=y)
+
+    vars(model).update(family=family, lags=design.lags, trend=design.trend)
+    return model
+
+
+def _is_list(y: Any) -> bool:
+    """
+    Whether this is several series. Plain lists of numbers are rows of one series, if they are all
+    as long as each other and are more than they are long.
+    """
+    if not isinstance(y, list | tuple) or not y or not all(hasattr(own, "__len__") for own in y):
+        return False
+    if isinstance(y[0], str):
+        return False
+    lengths = {len(own) for own in y}
+    return len(lengths) > 1 or len(y) <= len(y[0]) or np.ndim(y[0]) > 1 or hasattr(y[0], "iloc")
+
+
+def _listed(y: Any) -> list[Any]:
+    return list(y) if _is_list(y) else [y]
+
+
+def _tables(y: Any, columns: Any, shape: tuple[int, ...]) -> list[Array]:
+    """Each series, as steps by columns."""
+    tables, is_list = [], _is_list(y)
+    for i, own in enumerate(_listed(y)):
+        name = f"y[{i}]" if is_list else "y"
+        if not isinstance(own, jax.core.Tracer):
+            own = read_series(own, name, columns).values
+        tables.append(table := own.reshape(len(own), -1))
+        if table.shape[1] != np.prod(shape):
+            raise ValueError(f"`{name}` has {table.shape[1]} columns, for {int(np.prod(shape))}.")
+    return tables
+
+
+def _covariates(x: Any, is_list: bool, lengths: list[int], names: Any) -> Array:
+    """Those of all the series, end to end."""
+    if x is None:
+        return None
+    if is_list and not (isinstance(x, list | tuple) and len(x) == len(lengths)):
+        raise ValueError(
+            f"`x` must be a list, with an entry for each of the {len(lengths)} series."
+        )
+    parts = [as_covariates(select_columns(own, names, "x")) for own in (x if is_list else [x])]
+    if list(map(len, parts)) != lengths:
+        raise ValueError(f"`x` has {list(map(len, parts))} steps, and `y` has {lengths}.")
+    return namespace(*parts).concatenate([part.reshape(len(part), -1) for part in parts])

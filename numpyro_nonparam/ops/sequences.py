@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Sequences that lie end to end, and the covariates that their own past gives each step."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numpyro_nonparam.ops.arrays import Array, namespace
+from numpyro_nonparam.ops.series import lagged
+
+
+def positions_in(lengths: Any) -> np.ndarray:
+    """
+    Each step's place in its own sequence.
+
+    >>> positions_in([2, 3])
+    array([0, 1, 0, 1, 2])
+    """
+    return np.arange(np.sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+class Design(NamedTuple):
+    """A step's covariates are the ``lags`` steps before it, its position, and any others."""
+
+    lags: int = 0
+    trend: bool = False
+
+    def outside(self, positions: np.ndarray, x: Array) -> Array:
+        """The covariates that do not come from the series: ``(steps, 0 or more)``."""
+        parts = [1.0 * positions[:, None][:, : int(self.trend)]]
+        parts += [] if x is None else [x.reshape(len(x), -1)]
+        return namespace(*parts).concatenate(parts, axis=1)
+
+    def covariates(self, table: Array, positions: np.ndarray, x: Array, start: Array) -> Array:
+        """
+        :param table: steps by columns. A missing cell stands at the column's last value, or at
+            ``start`` if its sequence has had none.
+        """
+        outside = self.outside(positions, x)
+        if not self.lags:
+            return outside
+        xp = namespace(table, outside, start)
+        table = xp.where(xp.isnan(table) & (positions == 0)[:, None], start, table)
+        return xp.concatenate([lagged(table, self.lags)[0], outside], axis=1)
+
+    def scored(self, present: Array, positions: np.ndarray) -> Array:
+        """The steps that are present, and whose lags all are too."""
+        xp, scored = namespace(present), present & (positions >= self.lags)
+        for lag in range(1, self.lags + 1):
+            scored &= xp.roll(present, lag)
+        return scored
+
+
+def _windows(table: Array, reach: int) -> Array:
+    """The sorted cells within ``reach`` steps of each, missing ones last: ``(steps, width, D)``."""
+    xp = namespace(table)
+    padded = xp.pad(table, ((reach, reach), (0, 0)), constant_values=np.nan)
+    return xp.sort(padded[np.arange(len(table))[:, None] + np.arange(2 * reach + 1)], axis=1)
+
+
+def least_jump(table: np.ndarray) -> np.ndarray:
+    """For each column, the median size of the differences between steps that are not zero."""
+    jumps = [np.abs(np.diff(column[~np.isnan(column)])) for column in table.T]
+    return np.array([np.median(own[own > 0]) if own.any() else 0.0 for own in jumps])
+
+
+def tame(table: Array, least: np.ndarray) -> Array:
+    """
+    Pull in the gross outliers of a steps-by-columns array, which last one step or two.
+
+    A cell may lie three times as far from the median of its five nearest steps as the third
+    farthest of its 21 nearest does from theirs, or three times ``least``. For normal noise that is
+    about five standard deviations. Jumps in level or in scale pass.
+
+    >>> tame(np.array([[0.0, 1, 0, 1, 99, 1, 0, 1, 0]]).T, np.ones(1)).T
+    array([[0., 1., 0., 1., 4., 1., 0., 1., 0.]])
+    """
+    xp, near = namespace(table), _windows(table, 2)
+    middle = (xp.maximum((~xp.isnan(near)).sum(axis=1, keepdims=True), 1) - 1) / 2
+    ends = [xp.take_along_axis(near, f(middle).astype(int), axis=1) for f in (xp.floor, xp.ceil)]
+    median = (ends[0] + ends[1])[:, 0] / 2
+    reach = 3 * xp.fmax(-_windows(-xp.abs(table - median), 10)[:, 2], least)
+    # With fewer than three cells, the median cannot tell which one strays.
+    return xp.where(middle[:, 0] >= 1, xp.clip(table, median - reach, median + reach), table)
