@@ -3,5 +3,6 @@
 
 from numpyro_nonparam.models.features import latent_features
 from numpyro_nonparam.models.mixtures import mixture
+from numpyro_nonparam.models.regimes import regimes
 
-__all__ = ["latent_features", "mixture"]
+__all__ = ["latent_features", "mixture", "regimes"]

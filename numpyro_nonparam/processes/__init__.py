@@ -2,8 +2,9 @@
 """Nonparametric processes. Each issues ordinary sample sites and tells inference that it did."""
 
 from numpyro_nonparam.processes.gate import Gate
+from numpyro_nonparam.processes.hmm import HDPHMM
 from numpyro_nonparam.processes.ibp import IBP
 from numpyro_nonparam.processes.messages import remember
 from numpyro_nonparam.processes.mixture import DPMixture
 
-__all__ = ["IBP", "DPMixture", "Gate", "remember"]
+__all__ = ["HDPHMM", "IBP", "DPMixture", "Gate", "remember"]

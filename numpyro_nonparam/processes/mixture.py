@@ -83,8 +83,9 @@ class DPMixture(RowMixture):
         prior: Literal["sticks", "dirichlet"] = "sticks",
         gate: Gate | None = None,
     ) -> None:
+        kind = type(self).__name__
         if not isinstance(name, str):
-            raise TypeError(f"DPMixture takes a name first, then the component; got {name!r}.")
+            raise TypeError(f"{kind} takes a name first, then the component; got {name!r}.")
         if truncation is not None:
             truncation = check_size("truncation", truncation)
         if hasattr(component, "log_prob"):
@@ -118,7 +119,7 @@ class DPMixture(RowMixture):
             gate.inputs = remember(f"{name}/gate", gate.inputs)
 
         size = announce(self, name, "sticks", truncation or default_size(concentration, discount))
-        plate = component_plate(f"{name}/components", size, f"DPMixture({name!r})")
+        plate = component_plate(f"{name}/components", size, f"{kind}({name!r})")
         if hasattr(concentration, "log_prob"):
             concentration = numpyro.sample(f"{name}/concentration", positive_prior(concentration))
         self.concentration, self.discount, self.gate, self.origin = (

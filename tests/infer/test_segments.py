@@ -88,7 +88,7 @@ def test_stock_svi_predictive_and_log_likelihood():
     np.testing.assert_allclose(post["segments"].change_probs, of_lines().change_probs, atol=1e-5)
     sites = [
         "y",
-        *(f"segments/{own}" for own in "changes atoms intercept slope covariance".split()),
+        *(f"segments/{own}" for own in ["changes", "atoms", "intercept", "slope", "covariance"]),
     ]
     draws = Predictive(
         lines, guide=post.guide, params=result.params, num_samples=2000, return_sites=sites
