@@ -106,7 +106,7 @@ class AutoStickGuide(AutoGuide):
         fresh = self._plan is None
         if fresh:
             with jax.core.eval_context():
-                self._adopt(Plan(self.model, args, kwargs))
+                self._adopt(Plan(self.model, args, kwargs, streams=False))
         initial: dict[str, Any] = {}
 
         # NumPyro calls this only for a parameter that has no value yet. So every new run of SVI
@@ -114,7 +114,7 @@ class AutoStickGuide(AutoGuide):
         def initialize(name: str, rng_key: Array) -> Array:
             if not initial:
                 with jax.core.eval_context():
-                    plan = self._plan if fresh else Plan(self.model, args, kwargs)
+                    plan = self._plan if fresh else Plan(self.model, args, kwargs, streams=False)
                     assert plan is not None
                     fit = plan.fit(Settings(seeded(rng_key), Stopping(), may_grow=False))
                 self._adopt(plan, fit)

@@ -45,10 +45,14 @@ class FeatureSummary(Summary):
         scores: FeatureScores,
         sticks: np.ndarray,
         columns: tuple[Any, ...] | None,
+        order: np.ndarray | slice = slice(None),
     ) -> None:
-        """:param sticks: the posterior means and standard deviations of the sticks' logits."""
+        """
+        :param sticks: the posterior means and standard deviations of the sticks' logits.
+        :param order: the stick of each feature.
+        """
         self.chances, self.columns = chances, columns
-        self._scores, self._sticks = scores, sticks
+        self._scores, self._sticks, self._order = scores, sticks, order
 
     @property
     def num_features(self) -> int:
@@ -86,7 +90,7 @@ class FeatureSummary(Summary):
         """Each feature's chance and loadings, with their intervals."""
         loc, scale = self._sticks[:, : self.num_features]
         logits = np.random.default_rng(0).normal(loc, scale, (1000, self.num_features))
-        chances = Estimate.from_draws(np.cumprod(expit(logits), axis=1))
+        chances = Estimate.from_draws(np.cumprod(expit(logits), axis=1)[:, self._order])
         table: Table = {"chance": chances._replace(mean=self.chances)}
         if self.atoms:
             means, reach = self.loadings.T, ndtri(ENDS[1]) * self._scores.loading_errors().T
