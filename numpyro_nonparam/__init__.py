@@ -10,7 +10,7 @@ from numpyro_nonparam.infer import AutoIBPGuide, AutoStickGuide, CRPGibbs, Stick
 from numpyro_nonparam.ops.batches import Batches
 from numpyro_nonparam.ops.distributed import alone
 from numpyro_nonparam.posterior import Posterior
-from numpyro_nonparam.processes import HDPHMM, IBP, DPMixture, Gate, remember
+from numpyro_nonparam.processes import HDPHMM, IBP, ChangePoints, DPMixture, Gate, remember
 
 __all__ = [
     "GEM",
@@ -20,6 +20,7 @@ __all__ = [
     "AutoStickGuide",
     "Batches",
     "CRPGibbs",
+    "ChangePoints",
     "DPMixture",
     "Gate",
     "Posterior",
