@@ -3,8 +3,13 @@
 
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from scipy.special import betaln, digamma, entr, expit
+
+from numpyro_nonparam.ops.arrays import Array, namespace
 
 # Up to this many features, looking at every pattern costs no more than searching among them.
 _ENUMERABLE = 8
@@ -30,9 +35,10 @@ def expected_log_odds(counts: np.ndarray, num_rows: int) -> np.ndarray:
     return digamma(counts) - digamma(num_rows - counts + 1)
 
 
-def entropy(probs: np.ndarray) -> np.ndarray:
+def entropy(probs: Array) -> Array:
     """The entropy of each Bernoulli."""
-    return entr(probs) + entr(1 - probs)
+    own = jax.scipy.special.entr if isinstance(probs, jax.Array) else entr
+    return own(probs) + own(1 - probs)
 
 
 class Energy(NamedTuple):
@@ -54,7 +60,7 @@ class Energy(NamedTuple):
     def _pull(self, probs: np.ndarray, features: int | slice = slice(None)) -> np.ndarray:
         if self.gram.shape[2] == 1:
             return self.gram[features, :, 0] @ probs
-        return np.einsum("...jn,jn->...n", self.gram[features], probs)
+        return namespace(probs).einsum("...jn,jn->...n", self.gram[features], probs)
 
     def logits(self, probs: np.ndarray) -> np.ndarray:
         """Each feature's log odds, given the chances of the others."""
@@ -92,21 +98,23 @@ class Energy(NamedTuple):
 
     def better(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """For each row, whichever chances have the higher bound."""
-        return np.where(self.bound(first) >= self.bound(second), first, second)
+        return namespace(first).where(self.bound(first) >= self.bound(second), first, second)
 
     def _best_pattern(self) -> np.ndarray:
         size = len(self.field)
         patterns = 1.0 * (np.arange(2**size)[:, None] >> np.arange(size) & 1)
         pairs = (patterns[:, :, None] * patterns[:, None]).reshape(2**size, size**2)
         gram = self.gram.reshape(size**2, self.gram.shape[2])
-        return patterns[(patterns @ self.field - pairs @ gram / 2).argmax(axis=0)].T
+        best = (patterns @ self.field - pairs @ gram / 2).argmax(axis=0)
+        return namespace(best).asarray(patterns)[best].T
 
     def _least_squares(self) -> np.ndarray:
         """The best real vector, with the entropy replaced by its parabola at one half."""
+        solve = namespace(self.field).linalg.solve
         matrices = self.gram.T + 4 * np.eye(len(self.field))
         if len(matrices) == 1:
-            return np.linalg.solve(matrices[0], self.field + 2).clip(0, 1)
-        return np.linalg.solve(matrices, self.field.T[..., None] + 2)[..., 0].T.clip(0, 1)
+            return solve(matrices[0], self.field + 2).clip(0, 1)
+        return solve(matrices, self.field.T[..., None] + 2)[..., 0].T.clip(0, 1)
 
     def _flip_pairs(self, on: np.ndarray) -> np.ndarray:
         """Flip the best one or two entries of each row until no flip helps."""
@@ -128,3 +136,30 @@ class Energy(NamedTuple):
             first, second = firsts[choice, index], gains[choice, index].argmax(axis=1)
             z[first, rows], z[second, rows] = 1 - z[first, rows], 1 - z[second, rows]
         return z
+
+
+class TracedEnergy(Energy):
+    """The same search under ``jit``, where no array is changed and every loop has a set length."""
+
+    def sweep(self, probs: Array, times: int = 2) -> Array:
+        def update(step: Array, probs: Array) -> Array:
+            k = step % len(probs)
+            logits = self.field[k] - self._pull(probs, k) + self._diagonal[k] * (probs[k] - 0.5)
+            return probs.at[k].set(jax.nn.sigmoid(jnp.maximum(logits, -40.0)))
+
+        return lax.fori_loop(0, times * len(probs), update, probs.astype(self.field.dtype))
+
+    def _flip_pairs(self, on: Array) -> Array:
+        size, features = len(on), jnp.arange(len(on))[:, None]
+
+        def flip(_: Array, z: Array) -> Array:
+            signs = 1 - 2 * z
+            single = signs * self.logits(z)
+            pairs = single[:, None] + single - signs[:, None] * signs * self.gram
+            gains = jnp.where(jnp.eye(size, dtype=bool)[..., None], single, pairs)
+            gains = gains.reshape(size**2, -1)
+            first, second = jnp.divmod(gains.argmax(axis=0), size)
+            chosen = ((features == first) | (features == second)) & (gains.max(axis=0) > 1e-6)
+            return jnp.where(chosen, 1 - z, z)
+
+        return lax.fori_loop(0, _ENUMERABLE, flip, on.astype(self.field.dtype))

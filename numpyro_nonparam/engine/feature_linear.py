@@ -9,34 +9,21 @@ intercept is feature 0, which is always on.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numpyro_nonparam.allocations.features import (
     Energy,
-    entropy,
     expected_log_odds,
     harmonic,
     log_pattern_prior,
 )
+from numpyro_nonparam.engine.feature_rows import Loadings, Statistics, Table, energies
 from numpyro_nonparam.engine.feature_scales import Belief, Known, Positive
 
 NO_INTERCEPT = Known(np.array([1e100]))
 """The precision that pins the intercept to its prior mean."""
-
-# Cells in the largest array that a chunk of rows needs: small enough to stay in cache.
-_CHUNK = 2**20
-
-
-class Table(NamedTuple):
-    values: np.ndarray
-    """Of shape ``(rows, columns)``, with 0 in missing cells."""
-    observed: np.ndarray | None
-    """``None`` if no cell is missing."""
-
-    def take(self, rows: np.ndarray | slice) -> "Table":
-        return Table(self.values[rows], None if self.observed is None else self.observed[rows])
 
 
 class Priors(NamedTuple):
@@ -49,54 +36,6 @@ class Priors(NamedTuple):
     means: np.ndarray
 
 
-class Statistics(NamedTuple):
-    """Sums over rows of the observed cells, with :math:`x = (1, z)`."""
-
-    gram: np.ndarray
-    """:math:`E x x^T`, for each column or for all."""
-    cross: np.ndarray
-    """:math:`y E x`, of shape ``(columns, 1 + K)``."""
-    squares: np.ndarray
-    counts: np.ndarray
-    """:math:`E x`, over all rows."""
-    entropy: float
-
-    @classmethod
-    def of(cls, table: Table, probs: np.ndarray) -> "Statistics":
-        design = np.column_stack([np.ones(probs.shape[1]), probs.T])
-
-        def gram_of(x: np.ndarray) -> np.ndarray:
-            gram = x.T @ x
-            np.fill_diagonal(gram, gram[0].copy())
-            return gram
-
-        total = gram_of(design)
-        gram = total[None]
-        if table.observed is not None:
-            gram = total - np.array([gram_of(design[~seen]) for seen in table.observed.T])
-        squares = np.einsum("nd,nd->d", table.values, table.values)
-        return cls(gram, table.values.T @ design, squares, total[0], entropy(probs).sum())
-
-
-class Loadings(NamedTuple):
-    """Each column's normal over its intercept and loadings."""
-
-    mean: np.ndarray
-    covariance: np.ndarray
-
-    @property
-    def variance(self) -> np.ndarray:
-        return self.covariance.diagonal(axis1=1, axis2=2)
-
-    @property
-    def second(self) -> np.ndarray:
-        return self.covariance + self.mean[:, :, None] * self.mean[:, None]
-
-    @classmethod
-    def independent(cls, mean: np.ndarray, variance: np.ndarray) -> "Loadings":
-        return cls(mean, variance[:, :, None] * np.eye(mean.shape[1]))
-
-
 class State(NamedTuple):
     probs: np.ndarray
     """Of shape ``(K, rows)``."""
@@ -105,22 +44,15 @@ class State(NamedTuple):
     beliefs: list[Belief]
     """In the order of :class:`Priors`."""
     log_odds: np.ndarray
+    statistics: Statistics
+    """Of these rows and any earlier ones."""
 
-
-def energies(
-    table: Table, loadings: Loadings, precision: np.ndarray, log_odds: np.ndarray
-) -> Iterator[tuple[slice, Energy]]:
-    """The rows' expected log joints, a chunk at a time."""
-    (rows, columns), size = table.values.shape, len(log_odds)
-    precision = np.broadcast_to(precision, columns)
-    second = (loadings.second[:, 1:] * precision[:, None, None]).reshape(columns, -1).T
-    weighted, shared = loadings.mean[:, 1:].T * precision, second.sum(axis=1, keepdims=True)
-    step = max(_CHUNK // max(256, 0 if table.observed is None else size**2), 64)
-    for chunk in (slice(start, start + step) for start in range(0, rows, step)):
-        values, observed = table.take(chunk)
-        gram = shared if observed is None else second @ observed.T.astype(float)
-        gram = gram.reshape(size, size + 1, gram.shape[1])
-        yield chunk, Energy(weighted @ values.T - gram[:, 0] + log_odds[:, None], gram[:, 1:])
+    @classmethod
+    def restore(cls, saved: Any) -> "State":
+        """From plain tuples."""
+        probs, bound, loadings, beliefs, log_odds, statistics = saved
+        beliefs = [Belief(*belief) for belief in beliefs]
+        return cls(probs, bound, Loadings(*loadings), beliefs, log_odds, Statistics(*statistics))
 
 
 def _by_feature(intercept: np.ndarray, loadings: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -130,17 +62,22 @@ def _by_feature(intercept: np.ndarray, loadings: np.ndarray, shape: tuple[int, .
 
 
 class LinearFeatures:
-    """The steps of a fit to one table."""
+    """
+    The steps of a fit to one table.
+
+    :param past: the statistics of other rows, which hold the first features in place.
+    """
 
     is_discrete = False
 
-    def __init__(self, table: Table, priors: Priors) -> None:
-        self.table, self.priors = table, priors
+    def __init__(self, table: Table, priors: Priors, past: Statistics | None = None) -> None:
+        self.table, self.priors, self.past = table, priors, past
+        self.fixed = 0 if past is None else len(past.counts) - 1
         self.num_rows, self.num_columns = table.values.shape
         self.is_complete = table.observed is None
 
     def take(self, rows: np.ndarray) -> "LinearFeatures":
-        return LinearFeatures(self.table.take(rows), self.priors)
+        return LinearFeatures(self.table.take(rows), self.priors, self.past)
 
     def cost(self, size: int) -> float:
         """Roughly the multiplications in one step."""
@@ -150,16 +87,24 @@ class LinearFeatures:
 
     def start(self, probs: np.ndarray) -> State:
         """The best parameters for these chances, starting from the data's own scale."""
-        squares = np.mean(self.table.values**2, axis=0) + 1e-300
+        return self.maximize(probs, self._first_beliefs(self.statistics(probs)), rounds=3)
+
+    def carry_on(self) -> State:
+        """The features of the earlier rows, with their best chances in these."""
+        assert self.past is not None
+        return self.extend(self.update(self.past, self._first_beliefs(self.past), rounds=6))
+
+    def _first_beliefs(self, statistics: Statistics) -> list[Belief]:
+        rows, size = statistics.counts[0], len(statistics.counts) - 1
+        squares = statistics.squares / rows + 1e-300
         spread = squares + self.priors.means**2
         half = np.full(self.num_columns, 0.5)
-        beliefs = [
-            self.priors.noise.update(half * self.num_rows, half * self.num_rows * squares, None),
+        return [
+            self.priors.noise.update(half * rows, half * rows * squares, None),
             self.priors.intercept.update(half, half * spread[0], None),
             self.priors.loadings.update(half, half * spread[1], None),
-            self.priors.concentration.update(len(probs), harmonic(self.num_rows), None),
+            self.priors.concentration.update(size, harmonic(rows), None),
         ]
-        return self.maximize(probs, beliefs, rounds=3)
 
     def refit(self, state: State, probs: np.ndarray, sources: np.ndarray) -> State:
         return self.maximize(probs, state.beliefs, rounds=2)
@@ -180,10 +125,20 @@ class LinearFeatures:
     def _energies(self, state: State) -> Iterator[tuple[slice, Energy]]:
         return energies(self.table, state.loadings, state.beliefs[0].mean, state.log_odds)
 
+    def statistics(self, probs: np.ndarray) -> Statistics:
+        own = Statistics.of(self.table, probs)
+        return own if self.past is None else own.plus(self.past)
+
+    def in_use(self, counts: np.ndarray) -> np.ndarray:
+        """New features with under half a row are dropped."""
+        return (counts >= 0.5) | (np.arange(len(counts)) < self.fixed)
+
     def maximize(self, probs: np.ndarray, beliefs: list[Belief], rounds: int = 1) -> State:
-        """Update the loadings and then the scales. Features with under half a row are dropped."""
-        probs = probs[probs.sum(axis=1) >= 0.5]
-        statistics = Statistics.of(self.table, probs)
+        probs = probs[self.in_use(probs.sum(axis=1))]
+        return self.update(self.statistics(probs), beliefs, rounds)._replace(probs=probs)
+
+    def update(self, statistics: Statistics, beliefs: list[Belief], rounds: int) -> State:
+        """Update the loadings and then the scales. The state's ``probs`` has no rows."""
         for _ in range(rounds):
             precision, shift = self._natural(statistics, beliefs)
             covariance = np.linalg.inv(precision)
@@ -193,14 +148,15 @@ class LinearFeatures:
                 prior.update(a, b, last)
                 for prior, (a, b), last in zip(self.priors[:4], sums, beliefs, strict=True)
             ]
-        counts = statistics.counts[1:]
+        rows, counts = statistics.counts[0], statistics.counts[1:]
         bound = self._data_terms(statistics, sums, beliefs, -np.linalg.slogdet(precision)[1].sum())
-        bound += beliefs[3].terms(*sums[3]) + log_pattern_prior(counts, self.num_rows)
-        return State(probs, bound, loadings, beliefs, expected_log_odds(counts, self.num_rows))
+        bound += beliefs[3].terms(*sums[3]) + log_pattern_prior(counts, rows)
+        log_odds = expected_log_odds(counts, rows)
+        return State(np.zeros((len(counts), 0)), bound, loadings, beliefs, log_odds, statistics)
 
     def factorized(self, state: State) -> tuple[Loadings, float]:
         """The best independent loadings, and their bound without the features' prior."""
-        statistics = Statistics.of(self.table, state.probs)
+        statistics = state.statistics
         variance = 1 / self._natural(statistics, state.beliefs)[0].diagonal(axis1=1, axis2=2)
         loadings = Loadings.independent(state.loadings.mean, variance)
         sums = self._sums(statistics, loadings)
@@ -227,7 +183,7 @@ class LinearFeatures:
             (half * gram[:, 0, 0], errors / 2),
             (half, spread[:, 0] / 2),
             (half * size, spread[:, 1:].sum(axis=1) / 2),
-            (np.array(size), np.array(harmonic(self.num_rows))),
+            (np.array(size), np.array(harmonic(statistics.counts[0]))),
         ]
 
     def _data_terms(

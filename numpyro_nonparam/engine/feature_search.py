@@ -8,20 +8,18 @@ from typing import Any, Protocol
 import numpy as np
 
 from numpyro_nonparam.engine import feature_proposals as proposals
-from numpyro_nonparam.engine.feature_linear import LinearFeatures, Priors, State, Table
+from numpyro_nonparam.engine.checkpoint import Checkpoint
+from numpyro_nonparam.engine.feature_linear import State
 from numpyro_nonparam.engine.feature_proposals import Move
-from numpyro_nonparam.engine.feature_scales import GRID, Known, Learned
 from numpyro_nonparam.engine.progress import Progress, Stopping
-from numpyro_nonparam.engine.threads import serial_blas
 
 MOST_FEATURES = 200
 
 # A new feature must win by odds of 100 to 1, as it is the best of many tried.
 _BIRTH_MARGIN = np.log(100)
 # Multiplications to spend on one step of all the moves of one kind, beyond the first few.
-_EFFORT = 3e7
-# Rows on which a large table is searched first, and the factor by which they then grow.
-_FIRST_ROWS, _GROWTH = 2000, 8
+EFFORT = 3e7
+_NOWHERE = Checkpoint()
 
 
 def elbow_room(cap: int) -> int:
@@ -55,6 +53,7 @@ class FeatureSearch:
     """
     :param limit: the most features that a state may have.
     :param weighted: whether a feature's effect varies in size and sign from row to row.
+    :param fixed: how many features earlier rows hold in place.
     """
 
     def __init__(
@@ -64,7 +63,9 @@ class FeatureSearch:
         stopping: Stopping,
         limit: int,
         weighted: bool = False,
+        fixed: int = 0,
     ) -> None:
+        self.fixed = fixed
         self.rng, self.problem, self.limit, self.weighted = rng, problem, limit, weighted
         self.progress = Progress(stopping)
         self.fine = max(stopping.tolerance * problem.num_rows, 1e-3 * (stopping.tolerance > 0))
@@ -79,28 +80,40 @@ class FeatureSearch:
                 return state if gain >= 0 or len(state.probs) < len(last.probs) else last
         return state
 
-    def run(self, state: Any, changes_of_basis: bool = True) -> Any:
-        """Make moves until none helps."""
+    def run(self, state: Any, changes_of_basis: bool = True, place: Checkpoint = _NOWHERE) -> Any:
+        """Make moves until none helps. Only a linear problem can resume from a ``place``."""
         kinds: list[Callable[[Any], Iterator[Move]]] = [self._deletions, self._births]
         if changes_of_basis:
             kinds = [self._reorientations, self._deletions, self._merges, self._births]
             kinds += [self._regroupings, self._complements, self._exchanges]
-        state, failures, turn = self._record(self.settle(state)), 0, 0
+        state, failures, turn = self._resume(place) or (self._record(self.settle(state)), 0, 0)
         while failures < len(kinds) and not self.progress.exhausted:
             better = self._first_better(state, kinds[turn % len(kinds)](state))
             if better is None:
                 failures, turn = failures + 1, turn + 1
             else:
                 state, failures = self._record(better), 0
+            self._save(place, state, failures, turn)
         return state
 
-    def converge(self, state: Any) -> Any:
+    def _save(self, place: Checkpoint, state: Any, *position: int) -> None:
+        place.save((state, position, np.array(self.progress.bounds)))
+
+    def _resume(self, place: Checkpoint) -> Any:
+        if saved := place.load():
+            self.progress.bounds = saved[2].tolist()
+            return State.restore(saved[0]), *saved[1]
+        return None
+
+    def converge(self, state: Any, place: Checkpoint = _NOWHERE) -> Any:
         """Step until the bound comes to rest."""
+        state, self.progress.converged = self._resume(place) or (state, self.progress.converged)
         while not (self.progress.exhausted or self.progress.converged):
             trial = self.problem.step(state, thorough=False)
             self.progress.converged = not trial.bound - state.bound > self.fine
             if trial.bound > state.bound:
                 state = self._record(trial)
+            self._save(place, state, self.progress.converged)
         return state
 
     def wants_more(self, state: Any) -> bool:
@@ -129,8 +142,9 @@ class FeatureSearch:
         return state
 
     def _first_better(self, state: Any, moves: Iterator[Move]) -> Any:
-        size = len(state.probs)
-        for move in islice(moves, 3 + int(_EFFORT / self.problem.cost(size + 1))):
+        size, places = len(state.probs), np.arange(self.fixed)
+        moves = (move for move in moves if np.array_equal(move.sources[: self.fixed], places))
+        for move in islice(moves, 3 + int(EFFORT / self.problem.cost(size + 1))):
             growth = len(move.probs) - size
             # More steps alone gain a little, which must not pass for the move's own gain.
             margin = 3 * self.rough + _BIRTH_MARGIN * max(growth, 0) if growth >= 0 else 0.0
@@ -141,6 +155,7 @@ class FeatureSearch:
 
     def _deletions(self, state: Any) -> Iterator[Move]:
         strengths = self.problem.strengths(state)
+        strengths = np.where(np.arange(len(strengths)) < self.fixed, np.inf, strengths)
         order = np.argsort(strengths)
         if np.sum(idle := strengths < _BIRTH_MARGIN) > 1:
             yield proposals.removed(state.probs, np.flatnonzero(idle))
@@ -172,6 +187,8 @@ class FeatureSearch:
         if room <= 0 or self.problem.num_rows < 2:
             return
         residuals = self.problem.residuals(state)
+        if self.fixed:  # a feature that every new row has leaves no cut among them
+            yield proposals.added(state.probs, np.ones((1, self.problem.num_rows)))
         if self.weighted:
             yield proposals.added(state.probs, proposals.sparse_sources(self.rng, residuals)[:room])
         cuts, gains = proposals.splits(self.rng, residuals, self.problem.is_discrete)
@@ -181,51 +198,3 @@ class FeatureSearch:
         # Without an intercept, or with loadings of one sign, it matters which side is on.
         for cut in [*cuts[:1], *(1 - cuts[:1]), *cuts[1:3]]:
             yield proposals.added(state.probs, cut[None])
-
-
-@serial_blas()
-def fit_linear(
-    rng: np.random.Generator, problem: LinearFeatures, stopping: Stopping, limit: int
-) -> tuple[State, FeatureSearch]:
-    """Search a sample of the rows, then ever more of them, for features too rare to show before."""
-    order = rng.permutation(problem.num_rows)
-    rows = problem.num_rows if problem.num_rows < 2 * _FIRST_ROWS else _FIRST_ROWS
-    part = problem.take(order[:rows])
-    search, state = _from_scratch(rng, part, stopping, limit)
-    while rows < problem.num_rows:
-        rows = problem.num_rows if 2 * _GROWTH * rows > problem.num_rows else _GROWTH * rows
-        part, size = problem.take(order[:rows]), len(state.probs)
-        search = FeatureSearch(rng, part, stopping, limit)
-        state = search.run(part.extend(state), changes_of_basis=False)
-        if len(state.probs) != size:
-            state = search.run(state)
-    state = search.converge(state)
-    return state._replace(probs=state.probs[:, np.argsort(order)]), search
-
-
-def _from_scratch(
-    rng: np.random.Generator, problem: LinearFeatures, stopping: Stopping, limit: int
-) -> tuple[FeatureSearch, State]:
-    """The better of two searches: from the table's two-valued directions, and from nothing."""
-    empty = problem.start(np.zeros((0, problem.num_rows)))
-    residuals = problem.residuals(empty)
-    cuts = proposals.binary_sources(rng, residuals)[:limit]
-    cuts = proposals.oriented(cuts, residuals + problem.effects(empty)[0])
-    results: list[tuple[FeatureSearch, State]] = []
-    for start in [problem.start(cuts), empty] if len(cuts) else [empty]:
-        if results and problem.cost(len(results[0][1].probs)) > _EFFORT / 30:
-            break
-        search = FeatureSearch(rng, problem, stopping, limit)
-        results.append((search, search.run(start)))
-    return max(results, key=lambda result: result[1].bound)
-
-
-def linear_guess(rng: np.random.Generator, table: np.ndarray, limit: int) -> np.ndarray:
-    """The features that a linear-Gaussian model finds in a table, to start another model from."""
-    centre, spread = table.mean(axis=0), table.std(axis=0)
-    spread = np.where(spread > 0, spread, 1.0)
-    vague = Learned(GRID[:, None] + np.zeros_like(centre), -(GRID[:, None] ** 2) / 50)
-    means = np.stack([-centre / spread, 0 * centre])
-    priors = Priors(vague, vague, vague, Known(np.ones(1)), means)
-    problem = LinearFeatures(Table((table - centre) / spread, None), priors)
-    return fit_linear(rng, problem, Stopping(1e-3, 100), limit)[0].probs

@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Recognising a linear-Gaussian feature model, however the user wrote it."""
 
+import copy
 import math
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -14,8 +16,11 @@ from numpyro.ops.provenance import eval_provenance
 from numpyro_nonparam.engine.feature_linear import NO_INTERCEPT, Priors
 from numpyro_nonparam.engine.feature_scales import GRID, Known, Learned, Positive
 from numpyro_nonparam.infer.feature_sites import FeatureSites, as_float64, is_unscaled
-from numpyro_nonparam.infer.tracing import Run, execute, placeholder, unwrap
+from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.infer.tracing import Run, execute, masks, placeholder, unwrap
 from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.batches import Batches
+from numpyro_nonparam.ops.inputs import as_numbers
 
 # Sizes of loadings at which the mean must be linear. A clip or a saturation shows at the largest.
 _PROBES = (1.0, 1e-2, 1e4)
@@ -107,6 +112,38 @@ class LinearForm:
             ):
                 raise NotLinear(f"{name!r} is not one number, or one a column, with a fixed prior")
 
+    @property
+    def is_streamed(self) -> bool:
+        return self.y in self.structure.streamed
+
+    @cached_property
+    def cells(self) -> Batches:
+        """The observed table, with NaN in missing cells."""
+        if self.is_streamed:
+            values = self.structure.samples[self.y]["value"]
+            return values.map(lambda rows: as_numbers(rows, self.y).reshape(-1, self.num_columns))
+        values, seen = (self.as_table("noise", array) for array in self.sites.data(self.y))
+        return Batches(values if seen.all() else np.where(seen, values, np.nan))
+
+    def _on_first_rows(self) -> "LinearForm":
+        """This form in the model of a few rows. The probe has a value for every row."""
+
+        def shorten(value: Any) -> Any:
+            return value.head if isinstance(value, Batches) else value
+
+        (model, args, kwargs, _), short = self.structure.call, copy.copy(self)
+        rule = "To read `Batches`, a feature model must take its number of rows from them, and have"
+        if masks(self.structure.samples[self.y]["fn"]):
+            raise ValueError(f"{rule} no mask. NaN marks their missing cells.")
+        try:
+            named = {key: shorten(value) for key, value in kwargs.items()}
+            short.structure = Structure(model, tuple(map(shorten, args)), named)
+            if short.structure.streamed or short._size(self.sites.z) > 64 * self.sites.size:
+                raise ValueError(f"{self.sites.z!r} keeps its size when the rows are cut short.")
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{rule} no other values for each row.") from error
+        return short
+
     def _size(self, name: str) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.structure.shapes[name]))
 
@@ -137,7 +174,7 @@ class LinearForm:
 
     def _tabulate(self, points: dict[str, Array]) -> dict[str, Any]:
         """By part: the log of its precision or concentration, and the log prior behind that."""
-        run = self._run(points)
+        run = self._run(points | {self.sites.z: jnp.zeros(())})
         logs = {
             part: -2 * jnp.log(self.as_table(part, self._fn(run, part).scale)[0])
             for part in self.normals
@@ -186,7 +223,8 @@ class LinearForm:
         rng, z = np.random.default_rng(0), self.sites.z
         names = [name for name in self.normals.values() if name != self.y]
         values = {name: rng.normal(size=self._size(name)) for name in names}
-        values[z] = rng.integers(2, size=self._size(z), dtype=np.uint8).astype(np.float32)
+        probed = self._on_first_rows() if self.is_streamed else self
+        values[z] = rng.integers(2, size=probed._size(z), dtype=np.uint8).astype(np.float32)
         # A last point, different in every column, shows whether each column has a value of its own.
         picks = {
             n: len(GRID) // 2 + rng.integers(-20, 20, self._size(n)) for n in self.scales.values()
@@ -196,7 +234,7 @@ class LinearForm:
         @jax.jit
         @jax.default_matmul_precision("highest")
         def evaluate(values: Any, points: Any) -> Any:
-            return self._probe(values), jax.vmap(self._tabulate, axis_size=len(GRID) + 1)(points)
+            return probed._probe(values), jax.vmap(self._tabulate, axis_size=len(GRID) + 1)(points)
 
         (offset, means, (is_linear, is_even)), tables = jax.device_get(evaluate(values, points))
         if not is_linear:
@@ -205,7 +243,9 @@ class LinearForm:
             raise NotLinear(
                 "a scale or a prior differs from row to row, or from feature to feature"
             )
-        self.offset = offset if offset.any() else 0.0
+        if self.is_streamed and np.any(offset != offset[0]):
+            raise ValueError("To read `Batches`, a feature model's mean cannot depend on the row.")
+        self.offset = (offset[0] if self.is_streamed else offset) if offset.any() else 0.0
 
         def positive(part: str) -> Positive:
             if part not in tables:

@@ -9,12 +9,12 @@ import numpy as np
 from scipy.special import expit
 
 from numpyro_nonparam.engine import feature_proposals as proposals
+from numpyro_nonparam.engine.feature_fit import linear_guess
 from numpyro_nonparam.engine.feature_relaxed import RelaxedFeatures, State
 from numpyro_nonparam.engine.feature_search import (
     MOST_FEATURES,
     FeatureSearch,
     elbow_room,
-    linear_guess,
 )
 from numpyro_nonparam.engine.feature_sticks import rough_sticks
 from numpyro_nonparam.engine.threads import serial_blas

@@ -5,17 +5,28 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, rel_entr
 
-from numpyro_nonparam.engine.feature_linear import LinearFeatures, Loadings, Table, energies
-from numpyro_nonparam.engine.feature_scales import Learned
-from numpyro_nonparam.engine.feature_search import MOST_FEATURES, elbow_room, fit_linear
+from numpyro_nonparam.engine.devices import Devices
+from numpyro_nonparam.engine.feature_fit import SAMPLE_ROWS, fit_linear, fit_streamed, parameters_of
+from numpyro_nonparam.engine.feature_linear import LinearFeatures, State
+from numpyro_nonparam.engine.feature_passes import FeatureRows
+from numpyro_nonparam.engine.feature_rows import Statistics, Table
+from numpyro_nonparam.engine.feature_scales import Known
+from numpyro_nonparam.engine.feature_search import MOST_FEATURES, elbow_room
 from numpyro_nonparam.engine.feature_sticks import fit_sticks
+from numpyro_nonparam.engine.sources import refuse_copies
 from numpyro_nonparam.infer import factors, feature_factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
-from numpyro_nonparam.infer.factors import Factor, Fitted, normal_parameters
+from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.feature_form import LinearForm
+from numpyro_nonparam.infer.feature_scores import LinearScores
 from numpyro_nonparam.infer.feature_sites import FeatureSites, check_resolution
+from numpyro_nonparam.ops import distributed
+from numpyro_nonparam.ops.batches import Batches, loaded
+from numpyro_nonparam.ops.samples import take_shared
+
+# The guide gets no factors for the rows of a file or a stream if they would have more cells.
+_MOST_LOGITS = 2**22
 
 
 class LinearFeatureBlock(Block):
@@ -26,6 +37,7 @@ class LinearFeatureBlock(Block):
     """
 
     method = "closed form"
+    modes = frozenset({"batches", "processes", "checkpoint", "update"})
 
     def __init__(self, features: FeatureSites) -> None:
         self.features, self.form = features, LinearForm(features)
@@ -33,27 +45,94 @@ class LinearFeatureBlock(Block):
         self.factors = dict.fromkeys(sorted(self.sites - {self.form.y}), Factor(factors.normal))
         self.factors[self.form.normals["loadings"]] = Factor(feature_factors.loadings)
         self.factors |= features.factors(partial(feature_factors.draws, temperature=0.0))
-        values, seen = (self.form.as_table("noise", a) for a in features.data(self.form.y))
-        self.values, self.seen = values, seen
+        self.sums = f"{features.name}/statistics"
+        self.factors[self.sums] = Factor(None)
+        cells, offset = self.form.cells, self.form.offset
+        self.rows = cells
+        """The data less their known offset, with NaN in missing cells."""
+        if np.any(offset):
+            is_even = self.form.is_streamed
+            self.rows = (
+                cells.map(lambda a: a - offset) if is_even else Batches(cells.source - offset)
+            )
 
-    def table(self, centre: np.ndarray) -> Table:
-        """The data less their known offset, and less ``centre``."""
-        values = self.values - self.form.offset - centre
-        return Table(values, None) if self.seen.all() else Table(values * self.seen, self.seen)
+    @cached_property
+    def seen(self) -> np.ndarray:
+        return ~np.isnan(loaded(self.form.cells))
 
-    def fit(self, settings: Settings) -> BlockFit:
-        features, form = self.features, self.form
-        if not self.seen.any():
+    @cached_property
+    def values(self) -> np.ndarray:
+        """The data, with 0 in missing cells."""
+        return np.nan_to_num(loaded(self.form.cells))
+
+    def _earlier(self, starts: dict[str, np.ndarray]) -> tuple[np.ndarray, Statistics]:
+        """The centre and the statistics of the earlier rows."""
+        columns, size = self.form.num_columns, np.count_nonzero(starts[self.features.listed])
+        found = starts[self.form.normals["loadings"]][0].size // len(starts[self.features.listed])
+        if found != columns:
+            raise ValueError(f"The earlier rows had {found} columns, but these have {columns}.")
+        if size > (self.features.process.truncation or size):
+            raise ValueError(
+                f"The posterior has more features than the cap of {self.features.name!r}."
+            )
+        return starts[self.sums][:columns], Statistics.unpack(
+            starts[self.sums][columns:], columns, size
+        )
+
+    def _problem(self, settings: Settings) -> tuple[FeatureRows, LinearFeatures]:
+        """The rows, and the problem in memory: on all of them, or else on a sample."""
+        form, share, devices = self.form, distributed.Share.of(len(self.rows)), settings.devices
+        is_here = self.rows.in_memory and distributed.count() == 1
+        index = np.arange(min(share.total, 2 * SAMPLE_ROWS))
+        if is_here and (devices or Devices.local()).is_host:
+            index = np.arange(share.total)
+        elif share.total > len(index):
+            index = np.sort(settings.rng.choice(share.total, SAMPLE_ROWS, replace=False))
+        values = take_shared(self.rows, share, index)
+        table = Table.of(values)
+        seen = (
+            np.full(form.num_columns, len(index))
+            if table.observed is None
+            else table.observed.sum(0)
+        )
+        if not seen.any():
             raise ValueError(f"Every cell of {form.y!r} is missing, so there is nothing to fit.")
         # Sums of squares about a far origin would cancel to nothing, so the intercept absorbs it.
-        centre = np.zeros(form.num_columns)
-        if "intercept" in form.normals:
-            centre = self.table(centre).values.sum(axis=0) / self.seen.sum(axis=0).clip(1)
+        centre, past = table.values.sum(axis=0) / seen.clip(1) * ("intercept" in form.normals), None
+        if settings.earlier:
+            centre, past = self._earlier(settings.earlier)
         priors = form.priors._replace(means=form.priors.means - np.outer([1, 0], centre))
-        problem = LinearFeatures(self.table(centre), priors)
+        problem = LinearFeatures(Table.of(values - centre), priors, past)
+        return FeatureRows(self.rows, centre, devices), problem
 
-        size, cap = features.size, features.process.truncation
-        search_up_to = partial(fit_linear, settings.rng, problem, settings.stopping)
+    def _identity(self, rows: FeatureRows, problem: LinearFeatures) -> Any:
+        """What tells this problem from others. It must be the same on every process."""
+        tables = [p.value if isinstance(p, Known) else p.table for p in problem.priors[:4]]
+        prior = np.array([np.arcsinh(table).sum() for table in (*tables, problem.priors.means)])
+        distributed.agree(prior, f"prior of {self.features.name!r}")
+        refuse_copies(len(self.rows), np.zeros(0), self.rows.head)
+        return prior, rows.share.total, rows.centre, (problem.table.values**2).sum(axis=0)
+
+    def _own_probs(self, rows: FeatureRows, state: State, size: int) -> np.ndarray:
+        """The chances of this process's rows, unless they are too many to hold."""
+        if state.probs.shape[1]:
+            return state.probs[:, rows.share.start : rows.share.stop]
+        if not self.rows.in_memory and len(self.rows) * size > _MOST_LOGITS:
+            return state.probs
+        return np.hstack(list(rows.each(lambda _, table: parameters_of(state).probs(table))))
+
+    def fit(self, settings: Settings) -> BlockFit:
+        features, form, (rng, stopping, *_) = self.features, self.form, settings
+        rows, problem = self._problem(settings)
+        size, cap, priors = features.size, features.process.truncation, problem.priors
+        checkpoint = settings.checkpoint.within("features", self._identity(rows, problem), cap or 0)
+
+        def search_up_to(limit: int) -> Any:
+            place = checkpoint.within(f"{limit}")
+            if problem.num_rows == rows.share.total:
+                return fit_linear(rng, problem, stopping, limit, place)
+            return fit_streamed(rng, rows, problem, stopping, limit, place)
+
         state, search = search_up_to(MOST_FEATURES if cap is None else elbow_room(cap))
         if cap is None and len(state.probs) >= MOST_FEATURES:
             report_full(features.name, MOST_FEATURES, MOST_FEATURES, None)
@@ -65,13 +144,19 @@ class LinearFeatureBlock(Block):
         if not settings.may_grow:
             check_resolution(form.y, self.values, state.beliefs[0].mean ** -0.5)
 
-        order = np.argsort(-state.probs.sum(axis=1), kind="stable")
-        counts = np.pad(state.probs[order].sum(axis=1), (0, size - len(order)))
-        starts = features.starts(state.probs[order], size)
-        starts[features.sticks], prior = fit_sticks(counts, features.num_rows, state.beliefs[3])
+        total, counts = state.statistics.counts[0], state.statistics.counts[1:]
+        order, spare = np.argsort(-counts, kind="stable"), (0, size - len(counts))
+        starts = features.starts(self._own_probs(rows, state, size)[order], size)
+        ranks = 1.0 + np.minimum(order, problem.fixed)
+        starts[features.listed] = np.pad(ranks, spare)
+        numbered = state.statistics.select(order[np.argsort(ranks, kind="stable")])
+        starts[self.sums] = np.append(rows.centre, numbered.pack())
+        starts[features.sticks], prior = fit_sticks(
+            np.pad(counts[order], spare), total, state.beliefs[3]
+        )
         loadings, bound = problem.factorized(state)
         normals = np.stack([loadings.mean.T, np.sqrt(loadings.variance.T)])
-        normals[0, 0] += centre
+        normals[0, 0] += rows.centre
         starts[form.normals["loadings"]] = self._as_site(normals[:, 1 + order], size)
         small: dict[str, Any] = {
             name: normals[:, 0] for part, name in form.normals.items() if part == "intercept"
@@ -92,70 +177,4 @@ class LinearFeatureBlock(Block):
         return np.moveaxis(normals.reshape(2, size, *columns), 1, axis)
 
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
-        return self.features.summary(fitted, _LinearScores(self, fitted))
-
-
-class _LinearScores:
-    def __init__(self, block: LinearFeatureBlock, fitted: dict[str, Fitted]) -> None:
-        self.block, self.fitted, self.form = block, fitted, block.form
-        self.log_odds, name = block.features.log_odds(fitted), self.form.normals["loadings"]
-        block.features.check_shapes(fitted, [name])
-        self.mean, self.scale = (part[: len(self.log_odds)] for part in self._normal("loadings"))
-        self.intercept = np.zeros(self.form.num_columns)
-        if "intercept" in self.form.normals:
-            self.intercept = self._normal("intercept")[0][0]
-
-    def _normal(self, part: str) -> list[np.ndarray]:
-        normal = normal_parameters(self.fitted[self.form.normals[part]])
-        return [self.form.as_table(part, array) for array in normal]
-
-    def atoms(self) -> dict[str, np.ndarray]:
-        name, axis = self.form.normals["loadings"], self.form.axis
-        assert axis is not None
-        mean = normal_parameters(self.fitted[name])[0]
-        return {name: np.moveaxis(mean, axis, 0)[: len(self.log_odds)]}
-
-    def loadings(self) -> np.ndarray:
-        return self.mean
-
-    def loading_errors(self) -> np.ndarray:
-        return self.scale
-
-    @cached_property
-    def precision(self) -> np.ndarray:
-        """Of each column's noise."""
-        noise = self.form.priors.noise
-        if not isinstance(noise, Learned):
-            return noise.value * np.ones(self.form.num_columns)
-        normal = normal_parameters(self.fitted[self.form.scales["noise"]])
-        return noise.belief(np.reshape(normal, (2, -1))).mean * np.ones(self.form.num_columns)
-
-    @cached_property
-    def _probs(self) -> np.ndarray:
-        # The intercept is taken out of the table, which leaves zeros in its place.
-        mean, scale = (np.pad(array.T, ((0, 0), (1, 0))) for array in (self.mean, self.scale))
-        loadings, table = Loadings.independent(mean, scale**2), self.block.table(self.intercept)
-        hints, chunks = self.block.features.hints(self.fitted), []
-        for chunk, energy in energies(table, loadings, self.precision, self.log_odds):
-            probs = energy.search()
-            for hint in hints:
-                probs = energy.better(probs, energy.sweep(hint[:, chunk]))
-            chunks.append(energy.sweep(probs, times=4).T)
-        return np.concatenate(chunks)
-
-    def probs(self) -> np.ndarray:
-        return self._probs
-
-    def log_density(self) -> np.ndarray:
-        probs, residuals = self._probs, self.block.table(self.intercept).values
-        squares = (residuals - probs @ self.mean) ** 2 + probs @ self.scale**2
-        squares += (probs * (1 - probs)) @ self.mean**2
-        cells = (np.log(self.precision / (2 * np.pi)) - self.precision * squares) / 2
-        divergence = rel_entr(probs, expit(self.log_odds)) + rel_entr(
-            1 - probs, expit(-self.log_odds)
-        )
-        return (cells * self.block.seen).sum(axis=1) - divergence.sum(axis=1)
-
-    def imputed(self) -> np.ndarray:
-        means = self._probs @ self.mean + self.intercept + self.form.offset
-        return np.where(self.block.seen, self.block.values, means).reshape(self.form.shape)
+        return self.features.summary(fitted, LinearScores(self.form, self.rows, fitted))

@@ -16,6 +16,7 @@ from numpyro_nonparam.infer.factors import Factor, Fitted, normal_parameters
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Site, masks, unwrap
 from numpyro_nonparam.ops.arrays import Array, namespace
+from numpyro_nonparam.ops.batches import Batches
 from numpyro_nonparam.ops.inputs import as_numbers, column_names, refuse
 from numpyro_nonparam.posterior.features import FeatureScores, FeatureSummary
 from numpyro_nonparam.processes.messages import Capacities
@@ -113,17 +114,27 @@ class FeatureSites:
         """The starts of those factors, for ``size`` slots of which ``probs`` fills the first."""
         logits = logit(np.pad(probs, ((0, size - len(probs)), (0, 0)))).clip(-CERTAIN, CERTAIN)
         listed = 1.0 * (np.arange(size) < len(probs))
-        return {self.z: logits.T.reshape(*self.shape[:-1], size), self.listed: listed}
+        return {self.z: logits.T.reshape(-1, *self.shape[1:-1], size), self.listed: listed}
 
     def log_odds(self, fitted: dict[str, Fitted]) -> np.ndarray:
         """The prior log odds of the features in use, which come first."""
-        used = int(fitted[self.listed].start.sum())
+        used = np.count_nonzero(fitted[self.listed].start)
         return stick_log_odds(normal_parameters(fitted[self.sticks])[0][:used])
+
+    def order(self, fitted: dict[str, Fitted]) -> np.ndarray:
+        """Those features as they are numbered. After an update, the earlier ones lead."""
+        ranks = fitted[self.listed].start
+        return np.argsort(ranks[ranks > 0], kind="stable")
 
     def summary(self, fitted: dict[str, Fitted], scores: FeatureScores) -> dict[str, Any]:
         call, sticks = self.structure.call, np.array(normal_parameters(fitted[self.sticks]))
-        columns = next(filter(None, map(column_names, [*call.args, *call.kwargs.values()])), None)
-        return {self.name: FeatureSummary(expit(self.log_odds(fitted)), scores, sticks, columns)}
+        tables = [
+            a.head if isinstance(a, Batches) else a for a in (*call.args, *call.kwargs.values())
+        ]
+        columns = next(filter(None, map(column_names, tables)), None)
+        order = self.order(fitted)
+        chances = expit(self.log_odds(fitted))[order]
+        return {self.name: FeatureSummary(chances, scores, sticks, columns, order)}
 
     def check_shapes(self, fitted: dict[str, Fitted], names: list[str]) -> None:
         """Refuse arguments that give these sites other shapes than they were fitted with."""

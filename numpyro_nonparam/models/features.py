@@ -11,7 +11,9 @@ import numpyro
 import numpyro.distributions as dist
 
 from numpyro_nonparam.families.units import Units
+from numpyro_nonparam.ops.batches import Batches
 from numpyro_nonparam.ops.inputs import as_numbers, column_names, select_columns
+from numpyro_nonparam.ops.samples import sampled
 from numpyro_nonparam.processes import IBP, remember
 
 
@@ -35,7 +37,7 @@ def latent_features(
     The model takes the rows, in which NaN marks a missing cell. Called without them it simulates
     ``num_rows`` rows, by default as many as ``y`` has.
 
-    :param y: the training data, an array or a data frame. It only scales the priors.
+    :param y: the training data: an array, a data frame or ``Batches``. It only scales the priors.
     :param noise: ``"columns"`` gives each column its own noise and its own units. ``"shared"``
         suits columns that measure the same thing, such as pixels.
     :param intercept: whether there is one.
@@ -44,8 +46,9 @@ def latent_features(
     """
     if noise not in ("columns", "shared"):
         raise ValueError(f'`noise` must be "columns" or "shared"; got {noise!r}.')
-    names, table = column_names(y), _as_table(y)
-    training_rows, columns = table.shape
+    with sampled(y) as (sample,):
+        names, table = column_names(sample), _as_table(sample)
+    training_rows, columns = np.shape(y)[0], table.shape[1]
     centre, spread, rounding, is_constant = np.array(list(map(_measure, table.T))).T
     if noise == "shared" and not is_constant.all():
         spread, rounding = (np.sqrt(np.mean(a[is_constant == 0] ** 2)) for a in (spread, rounding))
@@ -60,6 +63,9 @@ def latent_features(
         if isinstance(y, jax.core.Tracer):
             y = y.reshape(len(y), columns)
             num_rows, seen, y = len(y), ~jnp.isnan(y), jnp.nan_to_num(y)
+        elif isinstance(y, Batches):
+            y = y.map(lambda rows: _as_table(select_columns(rows, names, "y"), columns))
+            num_rows = len(y)
         elif y is not None:
             y = _as_table(select_columns(y, names, "y"), columns)
             num_rows = len(y)

@@ -1,0 +1,101 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What a fitted linear-Gaussian feature model says about some rows, a piece at a time."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from scipy.special import expit, rel_entr
+
+from numpyro_nonparam.engine.feature_passes import FeatureRows
+from numpyro_nonparam.engine.feature_rows import Loadings, Table, energies
+from numpyro_nonparam.engine.feature_scales import Learned
+from numpyro_nonparam.infer.factors import Fitted, normal_parameters
+from numpyro_nonparam.infer.feature_form import LinearForm
+from numpyro_nonparam.ops.batches import Batches, joined_rows, loaded
+from numpyro_nonparam.ops.memory import refuse_large
+
+
+class LinearScores:
+    """:param rows: the rows, less their known offset, with NaN in missing cells."""
+
+    def __init__(self, form: LinearForm, rows: Batches, fitted: dict[str, Fitted]) -> None:
+        self.form, self.rows, self.fitted, features = form, rows, fitted, form.sites
+        features.check_shapes(fitted, [form.normals["loadings"]])
+        self.order = features.order(fitted)
+        self.log_odds = features.log_odds(fitted)[self.order]
+        self.mean, self.scale = (part[self.order] for part in self._normal("loadings"))
+        self.intercept = np.zeros(form.num_columns)
+        if "intercept" in form.normals:
+            self.intercept = self._normal("intercept")[0][0]
+
+    def _normal(self, part: str) -> list[np.ndarray]:
+        normal = normal_parameters(self.fitted[self.form.normals[part]])
+        return [self.form.as_table(part, array) for array in normal]
+
+    def atoms(self) -> dict[str, np.ndarray]:
+        name, axis = self.form.normals["loadings"], self.form.axis
+        assert axis is not None
+        mean = normal_parameters(self.fitted[name])[0]
+        return {name: np.moveaxis(mean, axis, 0)[self.order]}
+
+    def loadings(self) -> np.ndarray:
+        return self.mean
+
+    def loading_errors(self) -> np.ndarray:
+        return self.scale
+
+    @cached_property
+    def precision(self) -> np.ndarray:
+        """Of each column's noise."""
+        noise = self.form.priors.noise
+        if not isinstance(noise, Learned):
+            return noise.value * np.ones(self.form.num_columns)
+        normal = normal_parameters(self.fitted[self.form.scales["noise"]])
+        return noise.belief(np.reshape(normal, (2, -1))).mean * np.ones(self.form.num_columns)
+
+    def _per_row(
+        self, function: Callable[[Table, np.ndarray], np.ndarray], width: int
+    ) -> np.ndarray:
+        """``function`` of each piece and its features' chances, rows first."""
+        if not self.rows.in_memory:
+            advice = "Use `post.on` with a slice of the rows."
+            refuse_large("The result", (len(self.rows), width), 8, advice)
+        # The intercept is taken out of the table, which leaves zeros in its place.
+        mean, scale = (np.pad(array.T, ((0, 0), (1, 0))) for array in (self.mean, self.scale))
+        parameters = Loadings.independent(mean, scale**2), self.precision, self.log_odds
+        hints = [hint[self.order] for hint in self.form.sites.hints(self.fitted)]
+
+        def piece(start: int, table: Table) -> np.ndarray:
+            chunks = []
+            for chunk, energy in energies(table, *parameters):
+                probs = energy.search()
+                for hint in hints:
+                    own = hint[:, start : start + len(table.values)][:, chunk]
+                    probs = energy.better(probs, energy.sweep(own))
+                chunks.append(energy.sweep(probs, times=4).T)
+            return function(table, np.concatenate(chunks))
+
+        return joined_rows(FeatureRows(self.rows, self.intercept).each(piece), len(self.rows))
+
+    def probs(self) -> np.ndarray:
+        return self._per_row(lambda _, probs: probs, len(self.order))
+
+    def log_density(self) -> np.ndarray:
+        def bounds(table: Table, probs: np.ndarray) -> np.ndarray:
+            squares = (table.values - probs @ self.mean) ** 2 + probs @ self.scale**2
+            squares += (probs * (1 - probs)) @ self.mean**2
+            cells = (np.log(self.precision / (2 * np.pi)) - self.precision * squares) / 2
+            on, off = expit(self.log_odds), expit(-self.log_odds)
+            divergence = rel_entr(probs, on) + rel_entr(1 - probs, off)
+            cells = cells if table.observed is None else cells * table.observed
+            return cells.sum(axis=1) - divergence.sum(axis=1)
+
+        return self._per_row(bounds, 1)
+
+    def imputed(self) -> np.ndarray:
+        filled = self._per_row(lambda _, probs: probs @ self.mean, self.form.num_columns)
+        filled += self.intercept + self.form.offset
+        values = loaded(self.form.cells)
+        np.copyto(filled, values, where=~np.isnan(values))
+        return filled.reshape(self.form.shape)
