@@ -84,14 +84,24 @@ class LinearRegression(RealFamily):
         rows, (precision, df, root) = 1 + self.inputs.size, self.learned.prior(hyper)
         return NormalWishart(np.zeros((rows, self.size)), precision**0.5 * np.eye(rows), df, root)
 
-    def update(self, prior: NormalWishart, statistics: Array) -> NormalWishart:
+    def _factor(self, prior: NormalWishart, statistics: Array) -> Array:
         # The prior is a scatter matrix of [1, x, y] too. One Cholesky factor of the sum holds the
         # coefficients' precision, their mean and the residual scatter.
         xp, rows = namespace(statistics, prior.root), 1 + self.inputs.size
         left = xp.concatenate([prior.mean_precision, prior.loc.mT @ prior.mean_precision], axis=-2)
         right = xp.pad(prior.root, ((0, 0),) * (prior.root.ndim - 2) + ((rows, 0), (0, 0)))
-        scatter = moments.unpack(statistics, self.width) + left @ left.mT + right @ right.mT
-        factor = xp.linalg.cholesky(scatter)
+        own = left @ left.mT + right @ right.mT
+        return _cholesky(moments.unpack(statistics, self.width) + own)
+
+    def log_evidence(self, hyper: Hyper, statistics: Array) -> Array:
+        # The mean takes most of an update's time, and the normaliser does not read it.
+        prior, rows = self.prior(hyper), 1 + self.inputs.size
+        factor, df = self._factor(prior, statistics), prior.df + statistics[..., 0]
+        posterior = NormalWishart(None, factor[..., :rows, :rows], df, factor[..., rows:, rows:])
+        return self.log_normalizer(posterior) - self.log_normalizer(prior)
+
+    def update(self, prior: NormalWishart, statistics: Array) -> NormalWishart:
+        factor, rows = self._factor(prior, statistics), 1 + self.inputs.size
         precision_root = factor[..., :rows, :rows]
         loc = (factor[..., rows:, :rows] @ invert_lower(precision_root)).mT
         return NormalWishart(
@@ -158,3 +168,18 @@ class LinearRegression(RealFamily):
         move = invert_lower(precision_root).mT @ step.loc @ self.structure.spread(df, root).mT
         precision_root = Full(loc.shape[-2]).shift(precision_root, step.mean_precision / 4)
         return NormalWishart(loc + move, precision_root, *self._shift_scale(parameters, step))
+
+
+def _cholesky(matrices: Array) -> Array:
+    """Many tiny NumPy matrices are factored side by side, several times faster than by LAPACK."""
+    size = matrices.shape[-1]
+    if namespace(matrices) is not np or size > 6 or matrices.size < 256 * size**2:
+        return namespace(matrices).linalg.cholesky(matrices)
+    rest = np.moveaxis(matrices, (-2, -1), (0, 1))
+    factor = np.zeros(rest.shape)
+    for i in range(size):
+        if not rest[0, 0].min() > 0:
+            raise np.linalg.LinAlgError("Matrix is not positive definite")
+        factor[i:, i] = column = rest[:, 0] / np.sqrt(rest[0, 0])
+        rest = rest[1:, 1:] - column[1:, None] * column[1:]
+    return np.moveaxis(factor, (0, 1), (-2, -1))

@@ -74,7 +74,7 @@ class Plan:
         # Features come first, because their blocks take in the mixtures that are tied to them.
         others = [name for name, process in processes.items() if not isinstance(process, Buffet)]
         for name in [features.name for features in self.features] + others:
-            if any(f"{name}/sticks" in block.sites for block in self.blocks):
+            if any({f"{name}/sticks", f"{name}/changes"} & block.sites for block in self.blocks):
                 continue
             block = kind_of(structure, name).block(structure, name)
             if obstacle := block.obstacle():
