@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import scipy.sparse
 from numpyro import handlers
 from numpyro.distributions import (
     Distribution,
@@ -111,7 +112,7 @@ class _Chooser(AllRows):
 
 def _check_rows(site: Site) -> Any:
     values, fn = site["value"], site["fn"]
-    for mask, _ in masks(fn):
+    for mask, _ in [] if scipy.sparse.issparse(values) else masks(fn):
         if isinstance(mask, jax.core.Tracer):
             return np.asarray(values)  # the run that reads the data has the mask, and checks them
         kept = np.asarray(mask)
