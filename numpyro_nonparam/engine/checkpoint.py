@@ -87,6 +87,11 @@ class Checkpoint:
         part._identity = np.concatenate([self._identity, *leaves])
         return part
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether what is saved may be loaded by other processes than this one."""
+        return self._store is not None and self._store.path is not None and distributed.count() > 1
+
     def save(self, state: Any) -> None:
         """
         Record a finished step. It is cheap enough to call after each.

@@ -11,6 +11,7 @@ from numpyro_nonparam.families.poisson import Poisson
 from numpyro_nonparam.families.product import Product
 from numpyro_nonparam.families.regression import LinearRegression
 from numpyro_nonparam.families.student_t import StudentT
+from numpyro_nonparam.families.words import Words
 
 __all__ = [
     "Bernoulli",
@@ -24,4 +25,5 @@ __all__ = [
     "Poisson",
     "Product",
     "StudentT",
+    "Words",
 ]

@@ -157,7 +157,7 @@ class ConjugateMixture(Block):
         """An earlier fit with its clusters first, in their order, and the number of those."""
         refuse_changed_units(self.name, starts[f"{self.name}/units"], self.process)
         statistics = starts[f"{self.name}/statistics"]
-        order = _numbered(starts[self.sticks], starts[f"{self.name}/listed"])
+        order = numbered(starts[self.sticks], starts[f"{self.name}/listed"])
         strays = np.setdiff1d(np.flatnonzero(statistics[:, 0]), order)
         hyper = {key: starts[site] for key, site in self.hyper.items()}
         return Earlier(statistics[np.append(order, strays)], hyper), len(order)
@@ -171,7 +171,7 @@ class ConjugateMixture(Block):
         if self.concentration is None:
             sticks = self._weights_prior()
         else:
-            grid, concentration, log_prior = _quadrature(self._concentration_prior())
+            grid, concentration, log_prior = quadrature(self._concentration_prior())
             sticks = replace(
                 self._weights_prior(1.0), concentration=concentration, log_prior=log_prior
             )
@@ -232,7 +232,7 @@ class ConjugateMixture(Block):
         prior = family.prior({key: fitted[site].start for key, site in self.hyper.items()})
         posteriors = factors.posteriors(fitted[self.atoms], family, prior)
         order, weights = (
-            _numbered(counts, fitted[f"{self.name}/listed"].start),
+            numbered(counts, fitted[f"{self.name}/listed"].start),
             sticks.mean_weights(counts),
         )
         parameters = jax.tree.map(lambda a, b: np.concatenate([a[order], [b]]), posteriors, prior)
@@ -250,26 +250,29 @@ class ConjugateMixture(Block):
         }
 
 
-def _numbered(counts: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+def numbered(counts: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     """The clusters by rank, then by size. An update ranks the earlier ones to keep their order."""
     order = in_use(counts, ranks)
     return order[np.argsort(ranks[order], kind="stable")]
 
 
-def _quadrature(prior: Distribution) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def quadrature(prior: Distribution) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A grid in unconstrained space, the concentration at each point, and its log prior mass."""
-
-    @jax.jit
-    def evaluate(grid: Any) -> Any:
-        transform = biject_to(prior.support)
-        values = transform(grid)
-        return values, prior.log_prob(values) + transform.log_abs_det_jacobian(grid, values)
-
     grid = np.linspace(-20, 20, 8001)
-    values, log_density = (np.asarray(array, float) for array in evaluate(grid))
+    values, log_density = (np.asarray(array, float) for array in _on_grid(prior, grid))
     if np.any(values[np.isfinite(log_density)] <= 0):
         raise ValueError("The prior of `concentration` allows values that are not positive.")
     likely = np.flatnonzero(log_density > np.nanmax(log_density) - 200)
     kept = slice(max(likely[0] - 1, 0), likely[-1] + 2, 1 + len(likely) // 300)
     # The prior's mass outside the grid is lost, which can only lower the bound.
     return grid[kept], values[kept], log_density[kept] + np.log(grid[kept][1] - grid[kept][0])
+
+
+@jax.jit
+def _on_grid(prior: Distribution, grid: Any) -> Any:
+    transform = biject_to(prior.support)
+    values = transform(grid)
+    return values, prior.log_prob(values) + transform.log_abs_det_jacobian(grid, values)
+
+
+_quadrature = quadrature
