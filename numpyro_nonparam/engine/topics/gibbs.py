@@ -83,9 +83,9 @@ class Seating(NamedTuple):
 
     def assign(self, key: Array, items: Any, labels: Array, weights: Array) -> tuple[Array, Array]:
         r"""
-        Each item in turn joins slot :math:`k` in proportion to :math:`(n_{gk} + \alpha \pi_k)` times
-        its predictive chance there. A new component breaks its weight off the rest. Returns the
-        labels and the weights.
+        Each item in turn joins slot :math:`k` in proportion to :math:`(n_{gk} + \alpha \pi_k)`
+        times its predictive chance there. A new component breaks its weight off the rest. Returns
+        the labels and the weights.
         """
         capacity = len(weights) - 1
         slots, (choices, breaks) = np.arange(capacity), uniforms(key, 2, len(labels))
@@ -109,7 +109,7 @@ class Seating(NamedTuple):
 
         counts, lefts = (
             self.counts(labels, capacity),
-            jnp.float_(breaks) ** (1 / self.concentration),
+            breaks.astype(float) ** (1 / self.concentration),
         )
         state = counts, items.sums(labels, capacity), counts.sum(axis=0), weights[:-1], weights[-1]
         state, labels = lax.scan(move, state, (items.values, self.groups, labels, choices, lefts))
@@ -117,8 +117,8 @@ class Seating(NamedTuple):
 
     def tables(self, key: Array, labels: Array, weights: Array) -> Array:
         r"""
-        Each slot's number of tables. After :math:`j` others of its group and slot, an item opens one
-        with chance :math:`\alpha \pi_k / (\alpha \pi_k + j)`.
+        Each slot's number of tables. After :math:`j` others of its group and slot, an item opens
+        one with chance :math:`\alpha \pi_k / (\alpha \pi_k + j)`.
         """
         cells = jnp.sort(self.groups.astype(int) * len(weights) + labels)
         places, slots = np.arange(len(cells)), cells % len(weights)

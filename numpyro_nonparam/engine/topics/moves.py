@@ -33,11 +33,6 @@ class Removal(NamedTuple):
     heirs: np.ndarray
     is_merge: bool
     gain: float
-    growth: int = -1
-
-    @property
-    def parents(self) -> tuple[int, ...]:
-        return self.topic, *np.flatnonzero(self.heirs > 0.15).tolist()
 
 
 class Removals:
@@ -57,10 +52,11 @@ class Removals:
         losses = (entropies + entropies.T) * apart.sum(axis=0)
         topics = np.arange(corpus.kept, state.size)
         apart[:, topics, topics] = np.inf
-        partners = apart[:, topics].argmin(axis=2).ravel()
-        pairs = np.unique(np.sort([np.tile(topics, 2), partners], axis=0), axis=1)
+        pairs = np.unique(np.hstack([_neighbours(own, topics) for own in apart]), axis=1)
         likeliest = np.argsort(losses[*pairs], kind="stable")[: _FEW_MERGES + state.size // 2]
-        self.first, self.second = pairs[:, likeliest]
+        pairs = pairs[:, likeliest]
+        is_swapped = (pairs[0] >= corpus.kept) & (sizes[pairs[0]] < sizes[pairs[1]])
+        self.first, self.second = np.where(is_swapped, pairs[::-1], pairs)
         distinct = sizes[topics] * apart[0, topics].min(axis=1)
         self.deleted = topics[np.argsort(distinct, kind="stable")[:_MOST_DELETIONS]]
         self.heirs = np.stack([self._heirs(topic) for topic in self.deleted])
@@ -76,6 +72,21 @@ class Removals:
             shares *= shares > 1e-9 * shares.max()
         shares *= shares > 0.02 * shares.max()
         return shares / shares.sum()
+
+    def compatible(self) -> list[Removal]:
+        """The best moves, best first, that hardly change each other's gains."""
+        is_gone, inflows, chosen = np.zeros(self.state.size, bool), np.zeros(self.state.size), []
+        for move in sorted(self.priced(), key=lambda move: -move.gain):
+            heirs = move.heirs > 0.15
+            inflow = heirs * move.heirs * self.sizes[move.topic]
+            # A topic may inherit from several others only if they are small beside it.
+            is_crowded = heirs & (inflows > 0) & (inflows + inflow > self.sizes / 3)
+            is_free = not (is_gone[move.topic] or inflows[move.topic] or is_crowded.any())
+            if is_free and move.heirs @ is_gone < 0.15:
+                is_gone[move.topic], inflows = True, inflows + inflow
+                inflows[move.heirs.argmax()] += 1e-9
+                chosen.append(move)
+        return chosen
 
     def priced(self) -> list[Removal]:
         """Each move, with what it would add to the score before any refitting."""
@@ -152,8 +163,20 @@ class Removals:
         return by_block(cells, state.documents)
 
 
+def _neighbours(apart: np.ndarray, topics: np.ndarray) -> np.ndarray:
+    """Near pairs with one of ``topics``. None is in over two, or a vague one would be in all."""
+    nearest = np.argsort(apart[topics], axis=1, kind="stable")[:, : min(8, len(apart) - 1)]
+    pairs = np.unique(np.sort([topics.repeat(nearest.shape[1]), nearest.ravel()], axis=0), axis=1)
+    uses, chosen = [0] * len(apart), []
+    for one, other in pairs.T[np.argsort(apart[*pairs], kind="stable")].tolist():
+        if max(uses[one], uses[other]) < 2:
+            uses[one], uses[other] = uses[one] + 1, uses[other] + 1
+            chosen.append((one, other))
+    return np.array(chosen).T
+
+
 def remove(state: State, moves: list[Removal]) -> State:
-    """The state after moves that share no parent. The other topics keep their order."""
+    """The state after compatible moves. The other topics keep their order."""
     gone = [move.topic for move in moves]
     kept = np.delete(np.arange(state.size), gone)
     heirs = np.stack([move.heirs[kept] for move in moves])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_nonparam.engine.checkpoint import Checkpoint
-from numpyro_nonparam.engine.progress import Progress, Stopping, compatible
+from numpyro_nonparam.engine.progress import Progress, Stopping
 from numpyro_nonparam.engine.threads import serial_blas
 from numpyro_nonparam.engine.topics.moves import Removals, remove, split
 from numpyro_nonparam.engine.topics.passes import Corpus, State
@@ -16,9 +16,9 @@ from numpyro_nonparam.ops import distributed
 MOST_TOPICS = 1000
 """Where growth stops if nothing else stops it."""
 
-# Real text rewards ever smaller topics, by ever less. So each of K topics must be worth K times
-# this many nats for each token of the corpus.
-_RESOLUTION = 4e-6
+# Real text rewards ever smaller topics, by ever less. So each of K topics must be worth this
+# many nats times K times the 3/4 power of the number of tokens.
+_RESOLUTION = 7e-5
 # Until the topics differ, the counts say only that the concentration and smoothing are infinite.
 _WARM_PASSES = 6
 # Up to this many topics, passes are cheap enough for the search to be thorough.
@@ -84,7 +84,7 @@ class Search:
         """What removing one of ``size`` topics must cost, for it to be kept."""
         tokens = self.corpus.tokens
         # The floors are the score's own noise, and odds of 100 to 1.
-        return max(_RESOLUTION * size * tokens, math.sqrt(tokens) / 4, math.log(100))
+        return max(_RESOLUTION * size * tokens**0.75, math.sqrt(tokens) / 4, math.log(100))
 
     def begin(self, size: int | None) -> Stage:
         corpus = self.corpus
@@ -92,14 +92,14 @@ class Search:
         most = min(250, self.cap + 4, 1 + corpus.num_words // 2)
         state = corpus.random_state(self.rng, size or min(int(corpus.tokens**0.5 / 3) + 8, most))
         state, binds = self._prune(self._passes(self._passes(state, _WARM_PASSES, False), 8))
-        return Stage(state, state.size if state.size <= 2 * _FEW else state.size // 3, binds)
+        return Stage(state, state.size if state.size <= 2 * _FEW else state.size // 2, binds)
 
     def round(self, stage: Stage) -> Stage:
         old = stage.state
         new, binds = self._prune(self._passes(split(self.rng, self.corpus, old, stage.splits), 5))
         growth, gain = new.size - old.size, new.score - old.score
         if old.size > _FEW:
-            is_steady = gain < 0 or growth <= old.size // 20
+            is_steady = gain < 0 or growth <= old.size // 30
             splits = 0 if is_steady else min(2 * growth + new.size // 8, new.size)
         elif gain > 3 * self.price(new.size):
             splits = new.size
@@ -132,13 +132,10 @@ class Search:
         """Remove topics that are not worth their price, then any beyond the cap, if it binds."""
         binds = False
         while state.size > max(self.corpus.kept, 1):
-            moves = sorted(Removals(self.corpus, state).priced(), key=lambda move: -move.gain)
-            chosen: list = []
-            for move in compatible(moves, 0):
-                if move.gain > -self.price(state.size - len(chosen)):
-                    chosen.append(move)
+            moves = Removals(self.corpus, state).compatible()
+            chosen = [m for i, m in enumerate(moves) if m.gain > -self.price(state.size - i)]
             if not chosen and state.size > self.cap:
-                chosen, binds = compatible(moves, 0)[: state.size - self.cap], True
+                chosen, binds = moves[: state.size - self.cap], True
             if not chosen:
                 break
             state = self._passes(remove(state, chosen), 2)
