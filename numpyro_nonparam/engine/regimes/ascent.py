@@ -163,32 +163,6 @@ class Ascent:
                 return following
         return self._sweep(state.natural, counts, state.hyper, tune, False)
 
-    def held_out(self, state: State, parts: int, rounds: int) -> tuple[np.ndarray, Counts]:
-        """
-        A guess from passes in which each part of the series is scored by the fit to the others.
-        In ordinary passes a state with many parameters keeps whatever steps it has fitted.
-        """
-        indices = np.array_split(np.arange(len(self.steps)), min(parts, len(self.steps)))
-        pieces, probs, counts = (
-            list(map(self.steps.take, indices)),
-            state.smoothed.probs,
-            state.counts,
-        )
-        family, others = self.steps.family, 1 - np.eye(len(pieces))
-        scores = [piece.score(state.natural) for piece in pieces]
-        for remaining in range(rounds, -1, -1):
-            own = [s[1](probs[:, index]) for s, index in zip(scores, indices, strict=True)]
-            if remaining:
-                rest = np.tensordot(others, np.array(own), 1)
-                naturals = family.natural(family.update(family.prior(state.hyper), rest))
-                scores = [p.score(natural) for p, natural in zip(pieces, naturals, strict=True)]
-                log_likelihoods = np.hstack([score[0] for score in scores])
-                found, counts, _ = label(
-                    self.chain, log_likelihoods, self.steps.starts, counts, True
-                )
-                probs = found.probs
-        return np.sum(own, axis=0), counts
-
     def _sweep(
         self, natural: np.ndarray, counts: Counts, hyper: Hyper, tune: bool, is_new: bool
     ) -> State:

@@ -94,7 +94,8 @@ def choose_design(
             steps = encoded(design, settings(0, is_firm)[1], scored)
             steps = steps if index is None else steps.take(index)
             chain = Chain(Concentrations(1.0, 1.0, settings(len(steps), is_firm)[0]))
-            return _Trial(design, fit_chain(rng, steps, chain, _ROUGH, limit=_TRIAL_STATES).state)
+            found = fit_chain(rng, steps, chain, _ROUGH, limit=_TRIAL_STATES, is_rough=True)
+            return _Trial(design, found.state)
 
         trials = [fit(Design(order, bool(trend))) for order in orders]
         best = max(trials, key=lambda trial: trial.state.bound - _MARGIN * trial.design.lags)

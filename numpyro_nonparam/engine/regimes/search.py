@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_nonparam.allocations.chain import Chain, Counts
+from numpyro_nonparam.allocations.chain import Chain
 from numpyro_nonparam.engine.progress import Progress, Stopping, are_clusters, compatible
 from numpyro_nonparam.engine.regimes.ascent import Ascent, State, Steps
 from numpyro_nonparam.engine.regimes.moves import Move, Proposer, agglomerate, apply, stretches
@@ -19,7 +19,8 @@ MOST_REGIMES = 200
 _SHORT = 16_000
 _RUNS, _SEEDS, _SEED_STEPS = 64, 16, 25
 _NEAR_MISSES, _TRIAL_PASSES = 2, 6
-_HELD_OUT_PARTS = 16, 48
+_STARTS = 3
+_ROUGH_SPLITS = 3
 
 
 class Result(NamedTuple):
@@ -39,13 +40,15 @@ def fit_chain(
     stopping: Stopping,
     *,
     limit: int = MOST_REGIMES,
+    is_rough: bool = False,
 ) -> Result:
     """
     Fit a hidden Markov model from scratch.
 
     :param limit: how far past the truncation to look, to learn whether it binds.
+    :param is_rough: whether to try only the moves that are cheap and promising.
     """
-    search = _Search(rng, Ascent(steps, replace(chain, truncation=None)), limit, stopping)
+    search = _Search(rng, Ascent(steps, replace(chain, truncation=None)), limit, stopping, is_rough)
     state = search.run(search.seed())
     listed = search.regimes(state)
     needed, cap = int(listed.sum()), chain.truncation
@@ -55,7 +58,7 @@ def fit_chain(
     while state.size > cap:
         merge = max(Proposer(rng, search.ascent, state).merges(), key=lambda move: move.gain)
         state = search.ascent.restart(*apply(search.ascent.chain, [merge], state), state.hyper)
-    search = _Search(rng, Ascent(steps, chain), cap, stopping)
+    search = _Search(rng, Ascent(steps, chain), cap, stopping, is_rough)
     state = search.run(search.ascent.restart(*apply(chain, [], state), state.hyper))
     return Result(state, search.progress, search.regimes(state), needed)
 
@@ -64,28 +67,45 @@ class _Search:
     """Alternates passes and moves. Every state that it adopts has a higher bound than the last."""
 
     def __init__(
-        self, rng: np.random.Generator, ascent: Ascent, limit: int, stopping: Stopping
+        self,
+        rng: np.random.Generator,
+        ascent: Ascent,
+        limit: int,
+        stopping: Stopping,
+        is_rough: bool,
     ) -> None:
+        self.is_rough = is_rough
         self.rng, self.ascent, self.limit, self.stopping = rng, ascent, limit, stopping
         self.progress, self.is_short = Progress(stopping), len(ascent.steps) <= _SHORT
 
     def seed(self) -> State:
-        """A state for each of some equal stretches; or the fit to a part of a long series."""
-        steps, chain = self.ascent.steps, self.ascent.chain
+        """The best of a few rough searches; or the fit to a part of a long series."""
+        steps, chain, rough = self.ascent.steps, self.ascent.chain, Stopping(1e-4, 200)
         if not self.is_short:
             present = np.flatnonzero(steps.kept)
             part = steps.take(present[stretches(self.rng, len(present), _SHORT // 2)])
-            rough = Stopping(1e-4, self.stopping.max_steps)
             state = fit_chain(self.rng, part, chain, rough, limit=self.limit).state
             return self.ascent.restart(state.statistics, state.counts, state.hyper, tune=True)
-        present = np.flatnonzero(steps.kept)
-        size = int(np.clip(len(present) // _SEED_STEPS, 1, _RUNS))
-        edges = np.append(present[np.arange(size) * len(present) // size], len(steps))
+        if self.is_rough:
+            return self._from_runs()
+        found: list[State] = []
+        # Few states are few ways to go wrong.
+        while not found or (len(found) < _STARTS and found[0].size > _ROUGH_SPLITS):
+            search = _Search(self.rng, self.ascent, self.limit, rough, True)
+            found.append(search.run(search.seed()))
+        return max(found, key=lambda state: state.bound)
+
+    def _from_runs(self) -> State:
+        """Too many states, each made of similar runs of steps."""
+        steps, present = self.ascent.steps, np.flatnonzero(self.ascent.steps.kept)
+        count = int(np.clip(len(present) // _SEED_STEPS, 1, _RUNS))
+        firsts = (np.arange(1, count) + self.rng.uniform(-0.5, 0.5)) * len(present) / count
+        edges = np.r_[0, present[firsts.astype(int)], len(steps)]
         statistics, hyper = steps.totals(edges), steps.family.initial_hyper()
         for _ in range(5):
             hyper = steps.family.tune(hyper, statistics)
         statistics = agglomerate(steps.family, hyper, statistics, min(_SEEDS, self.limit))
-        counts = chain.fit(np.diag(statistics[:, 0]), np.ones(len(statistics)))
+        counts = self.ascent.chain.fit(np.diag(statistics[:, 0]), np.ones(len(statistics)))
         return self.ascent.restart(statistics, counts, hyper, tune=True)
 
     def run(self, state: State) -> State:
@@ -129,10 +149,12 @@ class _Search:
 
     def _move(self, state: State, drift: float) -> State | None:
         proposer, room = Proposer(self.rng, self.ascent, state), self.limit - state.size
-        kinds = proposer.merges, proposer.transfers, proposer.splits, proposer.births
+        kinds = [proposer.merges, proposer.transfers]
+        if room > 0 and not (self.is_rough and state.size > _ROUGH_SPLITS):
+            kinds += [proposer.splits, proposer.births]
         near_misses = []
         for kind in kinds:
-            moves = sorted((m for m in kind() if m.growth <= room), key=lambda move: -move.gain)
+            moves = sorted(kind(), key=lambda move: -move.gain)
             hopeful = [move for move in moves if move.gain > 0]
             batch = compatible(hopeful, room)
             while len(batch) > 1:
@@ -143,25 +165,19 @@ class _Search:
                 if moved := self._try(state, drift, [move]):
                     return moved
             near_misses += moves[len(hopeful) :][:_NEAR_MISSES]
+        if self.is_rough:
+            return None
         # Estimates hold the other states and the hyperparameters still, so these may yet win.
         deletions = sorted(proposer.deletions(), key=lambda move: -move.gain)
         for move in deletions[: 2 * _NEAR_MISSES] + near_misses * self.is_short:
             if (self.is_short or move.gain > 0) and (moved := self._try(state, drift, [move])):
                 return moved
-        for parts in _HELD_OUT_PARTS if self.is_short and state.size > 1 else ():
-            if moved := self._refit(state, drift, *self.ascent.held_out(state, parts, 3)):
-                return moved
         return None
 
     def _try(self, state: State, drift: float, moves: list[Move]) -> State | None:
-        return self._refit(state, drift, *apply(self.ascent.chain, moves, state))
-
-    def _refit(
-        self, state: State, drift: float, statistics: np.ndarray, counts: Counts
-    ) -> State | None:
-        """The state that a short refit reaches from a guess, if its bound is higher."""
+        """The state after the moves and a short refit, if its bound is higher."""
         ascent = self.ascent
-        trial = ascent.restart(statistics, counts, state.hyper, tune=True)
+        trial = ascent.restart(*apply(ascent.chain, moves, state), state.hyper, tune=True)
         for left in range(_TRIAL_PASSES, -1, -1):
             # Growth must also beat what the same passes would have gained without it.
             margin = 0 if trial.size < state.size else 0.5 + (_TRIAL_PASSES - left + 1) * drift

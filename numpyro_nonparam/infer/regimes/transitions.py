@@ -10,7 +10,7 @@ from numpyro.distributions.transforms import biject_to
 from numpyro_nonparam.allocations.chain import Chain, Concentrations, Counts, Grid
 from numpyro_nonparam.distributions.transition_rows import TransitionRows
 from numpyro_nonparam.infer import factors
-from numpyro_nonparam.infer.conjugate_mixture import _quadrature, is_plain
+from numpyro_nonparam.infer.conjugate_mixture import quadrature, is_plain
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.regimes.sites import ChainSites
 from numpyro_nonparam.infer.uses import fingerprint, refuse_changed_units
@@ -78,7 +78,7 @@ class Transitions:
 
     def chain(self, truncation: int | None) -> Chain:
         """The prior. Its learned concentrations start at their modes."""
-        tables = {key: _quadrature(self._prior(key)) for key in self.learned}
+        tables = {key: quadrature(self._prior(key)) for key in self.learned}
         grids = {key: Grid(*table) for key, table in tables.items()}
         modes = {key: grid.values[grid.log_prior.argmax()] for key, grid in grids.items()}
         return Chain(self._fixed(modes), grids, truncation)
