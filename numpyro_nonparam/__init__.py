@@ -10,10 +10,11 @@ from numpyro_nonparam.infer import AutoIBPGuide, AutoStickGuide, CRPGibbs, Stick
 from numpyro_nonparam.ops.batches import Batches
 from numpyro_nonparam.ops.distributed import alone
 from numpyro_nonparam.posterior import Posterior
-from numpyro_nonparam.processes import HDPHMM, IBP, ChangePoints, DPMixture, Gate, remember
+from numpyro_nonparam.processes import HDP, HDPHMM, IBP, ChangePoints, DPMixture, Gate, remember
 
 __all__ = [
     "GEM",
+    "HDP",
     "HDPHMM",
     "IBP",
     "AutoIBPGuide",

@@ -7,5 +7,6 @@ require("sklearn", "sklearn")
 
 from numpyro_nonparam.estimators.features import IBPFactorAnalysis  # noqa: E402
 from numpyro_nonparam.estimators.mixture import DPGaussianMixture  # noqa: E402
+from numpyro_nonparam.estimators.topics import HDPTopicModel  # noqa: E402
 
-__all__ = ["DPGaussianMixture", "IBPFactorAnalysis"]
+__all__ = ["DPGaussianMixture", "HDPTopicModel", "IBPFactorAnalysis"]

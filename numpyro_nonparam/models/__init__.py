@@ -5,5 +5,6 @@ from numpyro_nonparam.models.change_points import change_points
 from numpyro_nonparam.models.features import latent_features
 from numpyro_nonparam.models.mixtures import mixture
 from numpyro_nonparam.models.regimes import regimes
+from numpyro_nonparam.models.topics import topics
 
-__all__ = ["change_points", "latent_features", "mixture", "regimes"]
+__all__ = ["change_points", "latent_features", "mixture", "regimes", "topics"]

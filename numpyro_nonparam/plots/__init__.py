@@ -9,6 +9,8 @@ the matplotlib axes ``ax``, or on a new figure, and returns the axes.
 from numpyro_nonparam.plots.buffet import features, loadings
 from numpyro_nonparam.plots.components import bound, count, weights
 from numpyro_nonparam.plots.mixtures import clusters, coclustering, density
+from numpyro_nonparam.plots.series import segments
+from numpyro_nonparam.plots.topics import top_words
 
 __all__ = [
     "bound",
@@ -18,5 +20,7 @@ __all__ = [
     "density",
     "features",
     "loadings",
+    "segments",
+    "top_words",
     "weights",
 ]
