@@ -46,9 +46,8 @@ class RobustRegression(HeavyTails, LinearRegression):
         family.tails = float(one_number(tails, "tails", 0))
         return family
 
-    def update(self, prior: NormalWishart, statistics: Array) -> NormalWishart:
-        weighted = super().update(prior, statistics[..., 1:])
-        return weighted._replace(df=prior.df + statistics[..., 0])
+    def _factor(self, prior: NormalWishart, statistics: Array) -> Array:
+        return super()._factor(prior, statistics[..., 1:])
 
     def natural(self, parameters: NormalWishart) -> Array:
         normal = super().natural(parameters)

@@ -95,17 +95,32 @@ class _Group:
         self, log_likelihoods: np.ndarray, starts: np.ndarray, initial: Any, transitions: Any
     ) -> None:
         own, self.initial, self.transitions = log_likelihoods[:, self.steps], initial, transitions
-        self.count, self.peaks = own.shape[1], own.max(axis=0)
-        padded = np.zeros((len(own), -(-self.count // self.length) * self.length))
-        np.subtract(own, self.peaks, out=padded[:, : self.count])
-        by_step = padded.reshape(len(own), -1, self.length).transpose(2, 0, 1)
-        self.likelihoods = np.maximum(by_step, _LEAST_LOG_LIKELIHOOD, order="C")
+        self.count = own.shape[1]
+        (whole, rest), size = divmod(self.count, self.length), len(own)
+        self.likelihoods = np.empty((self.length, size, whole + (rest > 0)))
+        self.likelihoods[..., -1] = 0
+        for flat, laid_out in self._pairs(own, self.likelihoods):
+            laid_out[...] = flat
+        self.peaks = self.likelihoods.max(axis=1)
+        self.likelihoods -= self.peaks[:, None]
+        np.maximum(self.likelihoods, _LEAST_LOG_LIKELIHOOD, out=self.likelihoods)
         np.exp(self.likelihoods, out=self.likelihoods)
         # The padding is a sequence of its own, and so tells the real steps nothing.
-        flags = np.zeros(padded.shape[1], bool)
+        flags = np.zeros(self.peaks.size, bool)
         flags[: self.count], flags[self.count : self.count + 1] = starts[self.steps], True
         flags = flags.reshape(-1, self.length).T
         self.restarts = {t: np.flatnonzero(flags[t]) for t in np.flatnonzero(flags.any(1)).tolist()}
+
+    def _pairs(self, flat: np.ndarray, laid_out: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Matching views of ``(..., steps)`` and of this layout: whole chunks, then the last."""
+        whole, rest = divmod(self.count, self.length)
+        laid_out, end = np.moveaxis(laid_out, 0, -1), whole * self.length
+        chunks = flat[..., :end].reshape(*flat.shape[:-1], whole, self.length)
+        return [(chunks, laid_out[..., :whole, :]), (flat[..., end:], laid_out[..., -1, :rest])]
+
+    def _write(self, flat: np.ndarray, laid_out: np.ndarray) -> None:
+        for own, part in self._pairs(flat[..., self.steps], laid_out):
+            own[...] = part
 
     def transfers(self) -> np.ndarray:
         """For each chunk, the weight of each last state after each state before it."""
@@ -132,30 +147,35 @@ class _Group:
     ) -> np.ndarray:
         """Write these steps' results, and return their moves."""
         (length, size, chunks), transitions = self.likelihoods.shape, self.transitions
-        filtered, totals = np.empty((length + 1, size, chunks)), np.empty((length, chunks))
-        filtered[0], ratios = entering, np.empty_like(self.likelihoods)
+        filtered, ratios = np.empty((length + 1, size, chunks)), np.empty_like(self.likelihoods)
+        filtered[0], scales = entering, np.ones((length, chunks))
         for t in range(length):
             ahead = np.matmul(transitions.T, filtered[t], out=ratios[t])
             if (fresh := self.restarts.get(t)) is not None:
-                ahead[:, fresh] = self.initial[:, None]
+                ahead[:, fresh] = self.initial[:, None] * filtered[t][:, fresh].sum(axis=0)
             joint = np.multiply(ahead, self.likelihoods[t], out=filtered[t + 1])
-            joint *= 1 / np.add.reduce(joint, axis=0, out=totals[t])
+            if (t + 1) % _RESCALE_EVERY == 0:
+                joint *= 1 / np.add.reduce(joint, axis=0, out=scales[t])
+        totals = np.ones(size) @ filtered
+        scales *= totals[1:]
+        scales /= totals[:-1]
+        self.peaks += np.log(scales, out=scales)
 
         probs, current = self.likelihoods, filtered[-1] * leaving
         probs[-1] = current / current.sum(axis=0)
         for t in range(length - 1, -1, -1):
             behind = transitions @ np.divide(probs[t], ratios[t], out=ratios[t])
             if (fresh := self.restarts.get(t)) is not None:
-                behind[:, fresh], ratios[t][:, fresh] = 1, 0
+                behind[:, fresh], ratios[t][:, fresh] = 1 / totals[t, fresh], 0
             if t:
                 np.multiply(filtered[t], behind, out=probs[t - 1])
         ratios[self.count - (chunks - 1) * length :, :, -1] = 0
 
-        result.probs[:, self.steps] = probs.transpose(1, 2, 0).reshape(size, -1)[:, : self.count]
-        result.log_evidence[self.steps] = np.log(totals).T.ravel()[: self.count] + self.peaks
+        self._write(result.probs, probs)
+        self._write(result.log_evidence, self.peaks)
         if result.changes is not None:
-            changes = ((transitions * differ).T @ filtered[:-1] * ratios).sum(axis=1)
-            result.changes[self.steps] = changes.T.ravel()[: self.count]
+            self._write(result.changes, ((transitions * differ).T @ filtered[:-1] * ratios).sum(1))
+        del self.likelihoods
         return transitions * (filtered[:-1] @ ratios.mT).sum(axis=0)
 
 
