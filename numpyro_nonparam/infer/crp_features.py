@@ -41,7 +41,7 @@ class FeaturePart(Part):
         try:
             self.block = LinearFeatureBlock(FeatureSites(structure, name))
         except NotLinear as obstacle:
-            self.refuse(f"an IBP must be linear-Gaussian, but {obstacle}")
+            self.refuse(f"an IBP must be linear-Gaussian, but {obstacle}. Use StickVI")
         self.form, self.z, self.model_size = (
             self.block.form,
             self.block.features.z,
