@@ -175,7 +175,11 @@ def infer(method, case):
         mcmc = sample(CRPGibbs(case.model), case.args, 100)
         post = Posterior.from_mcmc(mcmc, *case.args)
         return post, jax.tree.map(lambda draws: draws[-4:], mcmc.get_samples())
-    post = fit(case.model, *case.args) if method == "StickVI" else fit_svi(case.model, *case.args, rate=0.01, steps=20)[0]
+    post = (
+        fit(case.model, *case.args)
+        if method == "StickVI"
+        else fit_svi(case.model, *case.args, rate=0.01, steps=20)[0]
+    )
     return post, post.guide.sample_posterior(KEY, post.params, sample_shape=(4,))
 
 
@@ -223,7 +227,7 @@ def test_every_process_takes_every_family(process, name):
     family, y = FAMILIES[name]
     case = process(family.from_data(y), y)
     if (process, name) == (segments, "StudentT"):
-        with pytest.raises(ValueError, match="Gaussian"):
+        with pytest.raises(TypeError, match="Gaussian"):
             fit(case.model, *case.args)
     else:
         (summary,) = fit(case.model, *case.args).values()
