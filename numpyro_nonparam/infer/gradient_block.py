@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import Distribution
 
 from numpyro_nonparam.engine.search import MOST_COMPONENTS
 from numpyro_nonparam.engine.slot_start import Guess, fit_slots, fit_unsplit
@@ -16,10 +17,18 @@ from numpyro_nonparam.infer.mixture_terms import ProcessTerms, Terms
 from numpyro_nonparam.infer.regimes.terms import ChainTerms
 from numpyro_nonparam.infer.sampled_rows import draw_vectors
 from numpyro_nonparam.infer.structure import Structure
-from numpyro_nonparam.infer.tracing import Run
+from numpyro_nonparam.infer.tracing import Run, masks
 from numpyro_nonparam.infer.written_terms import LabelTerms, SummedTerms
 from numpyro_nonparam.processes.hmm import HDPHMM
 from numpyro_nonparam.processes.messages import Capacities
+
+
+def _masked_normal(fitted: Fitted, prior: Distribution, process: Any) -> Distribution:
+    """Values with no density in the model have none in the guide, whose entropy would diverge."""
+    fn = factors.normal(fitted, prior, process)
+    for mask, _ in masks(prior):
+        fn = fn.mask(mask)
+    return fn
 
 
 class GradientBlock(Block):
@@ -47,6 +56,7 @@ class GradientBlock(Block):
             raise ValueError(f"{min(shared)!r} depends on two labels, which is not supported.")
         self.joint = Joint(structure, solved, self.mixtures)
         self.factors = dict.fromkeys(self.joint.latents, Factor(factors.normal, axis=1))
+        self.factors |= dict.fromkeys(self.joint.partly_observed, Factor(_masked_normal, axis=1))
         self.factors |= dict.fromkeys(self.joint.relaxed, Factor(relaxed_sites.factor, axis=1))
         for mixture in self.mixtures:
             self.factors |= mixture.factors()

@@ -21,6 +21,7 @@ from numpyro_nonparam.infer.tracing import (
     Run,
     Site,
     execute,
+    masks,
     placeholder,
     site_log_prob,
     support_of,
@@ -60,6 +61,11 @@ class Joint:
         self.is_random = np.zeros(self.size, bool)
         for name in self.latents:
             self.is_random[self.coordinates[name]] = True
+        self.partly_observed = [name for name in self.latents if name.endswith("_unobserved")]
+        """The sites that ``obs_mask`` makes. Nothing reads their masked values, which stay put."""
+        for name in self.partly_observed:
+            for mask, _ in masks(structure.data_run([name]).sites[name]["fn"]):
+                self.is_random[self.coordinates[name][~np.asarray(mask)]] = False
 
     def _allot(self, shape: tuple[int, ...]) -> np.ndarray:
         start, self.size = self.size, self.size + math.prod(shape)

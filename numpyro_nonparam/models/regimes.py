@@ -64,7 +64,7 @@ def regimes(
     labels += ["step"] * design.trend
     labels += names or [f"x{i}" for i in range(family.inputs.size - len(labels))]
     family.inputs = replace(family.inputs, columns=tuple(labels))
-    constants = family, design, least, names, x is not None, float(stickiness), sum(lengths)
+    constants = family, design, least, names, x is not None, stickiness, sum(lengths)
 
     def model(y: Any = None, x: Any = None, *, num_steps: int | None = None) -> None:
         family, design, least, names, has_x, stickiness, steps = remember("regimes", constants)

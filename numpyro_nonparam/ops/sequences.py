@@ -43,12 +43,17 @@ class Design(NamedTuple):
         table = xp.where(xp.isnan(table) & (positions == 0)[:, None], start, table)
         return xp.concatenate([lagged(table, self.lags)[0], outside], axis=1)
 
-    def scored(self, present: Array, positions: np.ndarray) -> Array:
-        """The steps that are present, and whose lags all are too."""
-        xp, scored = namespace(present), present & (positions >= self.lags)
+    def has_past(self, table: Array, positions: np.ndarray) -> Array:
+        """The cells whose column is present at every lag."""
+        xp = namespace(table)
+        known = xp.broadcast_to((positions >= self.lags)[:, None], table.shape)
         for lag in range(1, self.lags + 1):
-            scored &= xp.roll(present, lag)
-        return scored
+            known = known & ~xp.isnan(xp.roll(table, lag, axis=0))
+        return known
+
+    def scored(self, table: Array, positions: np.ndarray) -> Array:
+        """The table, with NaN in the cells that lack any of their own lags."""
+        return namespace(table).where(self.has_past(table, positions), table, np.nan)
 
 
 def _windows(table: Array, reach: int) -> Array:

@@ -29,10 +29,11 @@ _LARGEST = 1e15
 class Reading(NamedTuple):
     """Steps in one list, sequence after sequence."""
 
+    table: Array
+    """Steps by columns, with NaN in the gaps."""
     values: Array
-    """A step that is present stands in for each that is not."""
+    """What the components score. A step that is scored stands in for each that is not."""
     covariates: Array
-    present: Array
     scored: Array
     """The steps that have a likelihood. All others are gaps."""
     positions: Array
@@ -145,19 +146,20 @@ class MarkovMixture(RowMixture):
         positions, kept = self._positions(shape), [convert(mask) for mask in self._masks]
         xp, table = namespace(value, *kept), value.reshape(len(positions), -1)
         kept = [xp.broadcast_to(mask, shape).ravel() for mask in kept]
-        present = scored = reduce(xp.logical_and, kept, ~xp.isnan(table).all(axis=1))
+        if kept:
+            table = xp.where(reduce(xp.logical_and, kept)[:, None], table, np.nan)
         covariates = None if self.covariates is None else convert(self.covariates)
-        covariates = self._given(shape, covariates)
+        covariates, cells = self._given(shape, covariates), table
         if self.design is not None:
-            seen = xp.where(present[:, None], table, np.nan)
             start = convert(self.start).reshape(-1)
-            covariates = self.design.covariates(seen, positions, covariates, start)
-            scored = self.design.scored(present, positions)
-        stand_in = xp.nan_to_num(xp.asarray(table)[present.argmax()])
-        values = xp.where(present[:, None], table, stand_in).reshape(-1, *self.event_shape)
+            covariates = self.design.covariates(table, positions, covariates, start)
+            cells = self.design.scored(table, positions)
+        scored = ~xp.isnan(cells).all(axis=1)
+        stand_in = xp.nan_to_num(xp.asarray(cells)[scored.argmax()])
+        values = xp.where(scored[:, None], cells, stand_in).reshape(-1, *self.event_shape)
         if self.family is None and getattr(self.component.support, "is_discrete", False):
             values = values.astype(int)
-        return Reading(values, covariates, present, scored, positions)
+        return Reading(table, values, covariates, scored, positions)
 
     def _terms(self, reading: Reading) -> Array:
         rows = RowMixture(

@@ -101,8 +101,9 @@ class HDPHMM(MarkovMixture, DPMixture):
         sequence; and then ``x``. Simulations and forecasts supply the first two themselves.
 
         :param x: a value or a vector for each step, as for :meth:`DPMixture.given`.
-        :param lags: how many earlier steps are covariates. A step that lacks any of them, at the
-            start of a sequence or after a gap, is conditioned on and not scored.
+        :param lags: how many earlier steps are covariates. A value that lacks any of its own, at
+            the start of a sequence or after a gap, is conditioned on and not scored. Where other
+            columns lack theirs, their last values stand in.
         :param trend: whether the position is a covariate.
         :param start: a typical step, from which simulations start. It is by default the family's
             centre, or 0. A function whose steps are vectors needs it, for their shape.

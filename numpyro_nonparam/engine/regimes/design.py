@@ -20,18 +20,25 @@ _MOST_LAGS = 2
 # A design with more covariates must raise the bound by this much; and a trend that leaves as many
 # changes as there were, by the second.
 _MARGIN, _TREND_MARGIN = 2.0, 20.0
-# Noise that is not of the family's shape is fitted better by states that take turns at random. The
-# gain grows with the length, so the stickiness that outweighs it must too. If the states flicker
-# all the same, the noise is far from that shape, and takes the second pair of settings.
-_STICKINESS, _STICKINESS_PER_STEP, _TAILS = 50.0, 0.025, 8.0
-_FIRM_STICKINESS_PER_STEP, _FIRM_TAILS = 10.0, 3.0
-_FLICKER_STEPS, _FLICKER_VISITS = 3.0, 5.0
+# A state flickers if it has more than this many visits, and they last under this many steps.
+_FLICKER_VISITS, _FLICKER_STEPS = 5.0, 3.0
 
 
-class Choice(NamedTuple):
-    design: Design
-    family: Any
-    stickiness: float
+class _Manner(NamedTuple):
+    """
+    Noise that is not of the family's shape is fitted better by states that take turns at random.
+    The gain grows with the length, so the stickiness that outweighs it must too.
+    """
+
+    tails: float
+    stickiness_per_step: float
+
+    def stickiness(self, steps: int) -> float:
+        return max(50.0, float(self.stickiness_per_step * steps))
+
+
+# The first outweighs the misfit of normal noise. The second is for noise that is far from either.
+_USUAL, _FIRM = _Manner(8.0, 0.025), _Manner(3.0, 10.0)
 
 
 class _Trial(NamedTuple):
@@ -50,73 +57,79 @@ class _Trial(NamedTuple):
         return bool(np.any((visits > _FLICKER_VISITS) & (steps < _FLICKER_STEPS * visits)))
 
 
+class _Designs:
+    """Short fits of candidates to the same cells of a series, so that their bounds compare."""
+
+    def __init__(self, y: np.ndarray, positions: np.ndarray, x: Any, most_lags: int) -> None:
+        self.y, self.table, self.positions, self.x = y, y.reshape(len(y), -1), positions, x
+        self.rng, self.start = (
+            np.random.default_rng(0),
+            RobustRegression.from_data(None, y).units.centre,
+        )
+        self.cells = Design(most_lags).scored(self.table, positions)
+        self.scored = ~np.isnan(self.cells).all(axis=1)
+        if not self.scored.any():
+            raise ValueError(f"No step of `y` follows {most_lags} that are present. Lower `lags`.")
+        index = np.flatnonzero(self.scored)
+        is_long = len(index) > _TRIAL_STEPS
+        self.index = (
+            index[stretches(self.rng, len(index), _TRIAL_STEPS)] if is_long else slice(None)
+        )
+
+    def family(self, design: Design, manner: _Manner) -> tuple[RobustRegression, np.ndarray]:
+        """The family, and the covariates that it was made for."""
+        x = design.covariates(self.table, self.positions, self.x, self.start)
+        return RobustRegression.from_data(x if x.size else None, self.y, tails=manner.tails), x
+
+    def fit(self, design: Design, manner: _Manner) -> _Trial:
+        family, x = self.family(design, manner)
+        steps = Steps(family, family.encode(self.cells, x), self.scored, self.positions == 0)
+        steps = steps.take(np.arange(len(steps))[self.index])
+        chain = Chain(Concentrations(1.0, 1.0, manner.stickiness(steps.kept.sum())))
+        found = fit_chain(self.rng, steps, chain, _ROUGH, limit=_TRIAL_STATES, is_rough=True)
+        return _Trial(design, found.state)
+
+    def best(self, orders: list[int], trend: bool | None, manner: _Manner) -> _Trial:
+        trials = [self.fit(Design(order, bool(trend)), manner) for order in orders]
+        best = max(trials, key=lambda trial: trial.state.bound - _MARGIN * trial.design.lags)
+        for order in sorted({orders[0], best.design.lags}) if trend is None else ():
+            trial = self.fit(Design(order, True), manner)
+            # A trend can also pass for the step between two levels, and so fuse them.
+            is_simpler = best.design.trend or trial.changes < best.changes - 0.5
+            margin = _MARGIN if is_simpler else _TREND_MARGIN
+            if trial.state.bound > best.state.bound + margin:
+                best = trial
+        return best
+
+
 def choose_design(
     y: np.ndarray, positions: np.ndarray, x: Any, lags: int | None, trend: bool | None
-) -> Choice:
+) -> tuple[Design, RobustRegression, float]:
     """
-    The regression for a series, from short fits of each candidate to some of its steps.
+    The covariates, the family and the stickiness for a series.
 
     :param y: the sequences, end to end, with NaN in the gaps.
     :param lags: with ``trend``, what the user has fixed.
     """
-    table, rng = y.reshape(len(y), -1), np.random.default_rng(0)
-    present, start = ~np.isnan(table).all(axis=1), RobustRegression.from_data(None, y).units.centre
+    table = y.reshape(len(y), -1)
+    present = ~np.isnan(table)
 
-    def encoded(design: Design, tails: float, scored: np.ndarray) -> Steps:
-        covariates = design.covariates(table, positions, x, start)
-        family = RobustRegression.from_data(covariates if covariates.size else None, y, tails=tails)
-        return Steps(family, family.encode(y, covariates), scored, positions == 0)
+    def is_affordable(order: int) -> bool:
+        """A lag costs the cells that follow a gap, and needs steps enough to be estimated."""
+        left = np.sum(present & Design(order).has_past(table, positions))
+        return not order or left >= max(0.4 * present.sum(), 10 * order * table.shape[1] ** 2)
 
-    # A lag costs the steps that follow a gap, and needs steps enough to estimate it from.
-    orders = (
-        [lags]
-        if lags is not None
-        else [
-            order
-            for order in range(_MOST_LAGS + 1)
-            if not order
-            or Design(order).scored(present, positions).sum()
-            >= max(0.4 * present.sum(), 10 * order * table.shape[1])
-        ]
+    orders = list(filter(is_affordable, range(_MOST_LAGS + 1))) if lags is None else [lags]
+    designs = _Designs(y, positions, x, orders[-1])
+    best, manner = designs.best(orders, trend, _USUAL), _USUAL
+    # States that flicker even when firmly held are taken to be real.
+    if best.flickers and not (firm := designs.best(orders, trend, _FIRM)).flickers:
+        best, manner = firm, _FIRM
+    return (
+        best.design,
+        designs.family(best.design, manner)[0],
+        manner.stickiness(present.any(axis=1).sum()),
     )
-    scored = Design(max(orders)).scored(present, positions)
-    if not scored.any():
-        raise ValueError(f"No step of `y` follows {max(orders)} that are present. Lower `lags`.")
-    index: Any = np.flatnonzero(scored)
-    index = index[stretches(rng, len(index), _TRIAL_STEPS)] if len(index) > _TRIAL_STEPS else None
-
-    def settings(steps: int, is_firm: bool) -> tuple[float, float]:
-        per_step = _FIRM_STICKINESS_PER_STEP if is_firm else _STICKINESS_PER_STEP
-        return max(_STICKINESS, per_step * steps), _FIRM_TAILS if is_firm else _TAILS
-
-    def search(is_firm: bool) -> _Trial:
-        def fit(design: Design) -> _Trial:
-            steps = encoded(design, settings(0, is_firm)[1], scored)
-            steps = steps if index is None else steps.take(index)
-            chain = Chain(Concentrations(1.0, 1.0, settings(len(steps), is_firm)[0]))
-            found = fit_chain(rng, steps, chain, _ROUGH, limit=_TRIAL_STATES, is_rough=True)
-            return _Trial(design, found.state)
-
-        trials = [fit(Design(order, bool(trend))) for order in orders]
-        best = max(trials, key=lambda trial: trial.state.bound - _MARGIN * trial.design.lags)
-        if trend is None:
-            # A trend can also pass for the difference between two levels, and so fuse them.
-            for order in sorted({orders[0], best.design.lags}):
-                trial = fit(Design(order, True))
-                is_simpler = best.design.trend or trial.changes < best.changes - 0.5
-                if trial.state.bound > best.state.bound + (
-                    _MARGIN if is_simpler else _TREND_MARGIN
-                ):
-                    best = trial
-        return best
-
-    best = search(False)
-    is_firm = best.flickers
-    if is_firm:
-        firm = search(True)
-        best, is_firm = (best, False) if firm.flickers else (firm, True)
-    stickiness, tails = settings(present.sum(), is_firm)
-    return Choice(best.design, encoded(best.design, tails, scored).family, stickiness)
 
 
 def guess_labels(
@@ -137,8 +150,8 @@ def guess_labels(
     steps = Steps(family, x, scored, starts)
     chain = Chain(concentrations)
     state = fit_chain(rng, steps, chain, Stopping(1e-4, 200)).state
-    if _Trial(Design(), state).flickers and concentrations.stickiness >= _STICKINESS:
-        firm = concentrations._replace(stickiness=_FIRM_STICKINESS_PER_STEP * len(table))
+    if _Trial(Design(), state).flickers and concentrations.stickiness >= _USUAL.stickiness(0):
+        firm = concentrations._replace(stickiness=_FIRM.stickiness(len(table)))
         state = fit_chain(rng, steps, replace(chain, start=firm), Stopping(1e-4, 200)).state
 
     x = family.coordinates(steps.x)

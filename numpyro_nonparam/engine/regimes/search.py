@@ -128,10 +128,15 @@ class _Search:
         return state
 
     def regimes(self, state: State) -> np.ndarray:
-        merges = Proposer(self.rng, self.ascent, state).merges()
-        return are_clusters(
-            state.statistics[:, 0], lambda k: max(m.gain for m in merges if k in m.parents)
-        )
+        ascent = self.ascent
+
+        def merge_gain(k: int) -> float:
+            merges = (m for m in Proposer(self.rng, ascent, state).merges() if k in m.parents)
+            best = max(merges, key=lambda move: move.gain)
+            trial = ascent.restart(*apply(ascent.chain, [best], state), state.hyper, tune=True)
+            return ascent.step(ascent.step(trial, True), True).bound - state.bound
+
+        return are_clusters(state.statistics[:, 0], merge_gain)
 
     def _settle(self, state: State, passes: int, tolerance: float) -> tuple[State, float]:
         """Make passes. Also returns the last gain, or 0 once that is under ``tolerance`` a step."""

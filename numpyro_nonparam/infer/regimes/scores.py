@@ -67,11 +67,9 @@ class Scores(ABC):
     @cached_property
     def _fitted(self) -> np.ndarray:
         reading = self.sites.reading
-        lags = (self.sites.chains[0].mixture.design or Design()).lags
-        # A step is fitted wherever its lags are known, whether or not it is itself.
-        known = Design(max(lags - 1, 0)).scored(reading.present, reading.positions)
-        known = np.roll(known, 1) & (reading.positions > 0) | (lags == 0)
-        return np.where(known[:, None], self.drawn.fitted(reading, self._smoothed[0]), np.nan)
+        design = self.sites.chains[0].mixture.design or Design()
+        known = design.has_past(reading.table, reading.positions)
+        return np.where(known, self.drawn.fitted(reading, self._smoothed[0]), np.nan)
 
     def smoothed(self) -> tuple[np.ndarray, np.ndarray]:
         return self._smoothed
@@ -96,11 +94,9 @@ class Scores(ABC):
         x, past = self._future(chain, x, count), np.zeros((0, *chain.event_shape))
         if chain.design is not None:
             x = chain.design.outside(steps.stop - steps.start + np.arange(count), x)
-            table = reading.values[steps].reshape(steps.stop - steps.start, -1)
             before = np.tile(np.ravel(chain.start), (chain.design.lags, 1))
-            if chain.design.lags:
-                table = np.vstack([before, np.where(reading.present[steps, None], table, np.nan)])
-                past = fill_forward(table)[::-1][: len(before)].reshape(-1, *chain.event_shape)
+            table = fill_forward(np.vstack([before, reading.table[steps]]))
+            past = table[::-1][: len(before)].reshape(len(before), *chain.event_shape)
         return self.drawn.emit(seed, paths, x, past)
 
     def _future(self, chain: Any, x: Any, count: int) -> Any:

@@ -93,7 +93,7 @@ class ChainSites:
 
     def sketch(self) -> tuple[np.ndarray, Any, np.ndarray, np.ndarray]:
         """The steps and any covariates as tables, the steps that are scored, and the starts."""
-        values, covariates, _, scored, _ = self.reading
+        _, values, covariates, scored, _ = self.reading
         has_any = covariates is not None and covariates.size
         covariates = 1.0 * covariates.reshape(len(values), -1) if has_any else None
         return 1.0 * values.reshape(len(values), -1), covariates, scored, self.starts
@@ -110,7 +110,7 @@ class ChainSites:
 
     @cached_property
     def steps(self) -> Steps:
-        values, covariates, _, scored, _ = self.reading
+        _, values, covariates, scored, _ = self.reading
         covariates = None if covariates is None else np.asarray(covariates, float)
         x = self.family.encode(np.asarray(values, float), covariates)
         return Steps(self.family, x, scored, self.starts)
@@ -124,9 +124,8 @@ class ChainSites:
     @cached_property
     def sequences(self) -> list[Series]:
         """Each has the index of the pandas object, among the model's arguments, that it matches."""
-        values, _, present, _, _ = self.reading
-        table = np.where(present[:, None], values.reshape(len(values), -1), np.nan)
-        tables, call = np.split(table, np.flatnonzero(self.starts)[1:]), self.structure.call
+        table, values, *_ = self.reading
+        tables, call = np.split(1.0 * table, np.flatnonzero(self.starts)[1:]), self.structure.call
         given = [*call.args, *call.kwargs.values()]
         groups = [own if isinstance(own, list | tuple) else [own] for own in given] + [given]
         lengths, times = list(map(len, tables)), [None] * len(tables)

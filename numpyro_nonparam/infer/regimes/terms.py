@@ -48,7 +48,7 @@ class ChainTerms(ProcessTerms):
 
     def rows(self, run: Run) -> tuple[np.ndarray, np.ndarray]:
         self.own.refuse_empty()
-        values, _, _, scored, _ = self.own.reading
+        _, values, _, scored, _ = self.own.reading
         return values.reshape(len(values), -1), 1.0 * scored
 
     def terms(self, run: Run, rerun: Rerun, index: Array | None) -> tuple[Array, Array]:
