@@ -14,7 +14,7 @@ import numpy as np
 
 from numpyro_nonparam.engine.segments.design import Design
 from numpyro_nonparam.engine.segments.residuals import FINEST, Noise, Residuals
-from numpyro_nonparam.engine.segments.search import solve
+from numpyro_nonparam.engine.segments.search import ROUGH, solve
 from numpyro_nonparam.engine.segments.steps import Steps, Track
 from numpyro_nonparam.families import Family, Gaussian, LinearRegression, Product
 from numpyro_nonparam.families.inputs import Inputs
@@ -31,7 +31,7 @@ _LEVEL, _RISE, _EFFECT = 2.0, 16.0, 2.0
 _DF, _COARSEST = 2.0, 0.1
 # Each trial lets the series count as at least this many independent steps.
 _EFFECTIVE_STEPS = (100, 50, 20)
-_MOST_ROUNDS, _SETTLED, _ROUGH = 8, 0.15, 0.05
+_MOST_ROUNDS, _SETTLED = 8, 0.15
 # Past this length, levels are tried only if they beat lines on the lines' own segments.
 _LONG = 2000
 
@@ -118,7 +118,7 @@ class Trials:
         values = self.values.reshape(steps, *family.event_shape)
         track = Track(values, self.x, np.ones(steps, bool), np.full(steps, setting.weight))
         own = Steps.of(family, {}, Design(trend, self.lags), [track])
-        changes = solve(own, None, _ROUGH, is_rough=True).segmentations.best
+        changes = solve(own, None, ROUGH, is_rough=True).segmentations.best
         residuals = self._residuals(changes, trend)
         return _Trial(residuals.score(), setting, changes, residuals.noise())
 

@@ -142,4 +142,4 @@ def test_the_segments_scored_grow_no_faster_than_the_length(every):
         assert len(found.best) == len(changes)
         return sum(block.log_chances.size for block in found.chain.blocks)
 
-    assert scored(50_000) < 12 * scored(5_000)
+    assert scored(200_000) < 12 * scored(20_000)

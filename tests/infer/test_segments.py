@@ -255,7 +255,7 @@ def test_a_model_that_it_would_misfit_is_refused(model, message):
 
 
 def test_nuts_is_refused_with_the_alternative():
-    with pytest.raises(ValueError, match="are discrete.* Use `CRPGibbs`"):
+    with pytest.raises(ValueError, match=r"are discrete.* Use `CRPGibbs`"):
         MCMC(NUTS(lines), num_warmup=1, num_samples=1, progress_bar=False).run(KEY, Y)
 
 

@@ -17,13 +17,15 @@ from numpyro_nonparam.engine.segments.hazard import Hazards, typical_log_odds
 from numpyro_nonparam.engine.segments.segmentations import Segmentations
 from numpyro_nonparam.engine.segments.steps import Steps, older
 
-TOLERANCE = 1e-3
+TOLERANCE, ROUGH = 0.005, 0.15
 
 # Every step is a node while the squared length times the number of statistics is under this.
 _AFFORDABLE = 6e6
-_GRID, _PIECES, _NARROWEST = 96, 6, 4
+_GRID, _PIECES, _NARROWEST = 96, 8, 4
+# Each round scores everything again, so it also divides the nodes that are this near the tolerance.
+_FORESIGHT = 5
 # A node with less probability than this is left out of later rounds.
-_DEAD = 1e-10
+_DEAD = 1e-8
 _MOST_ROUNDS = 30
 
 
@@ -58,7 +60,9 @@ def solve(
     state = np.full(length + 1, 2 * is_complete, np.int8)
     grid = np.r_[1, length - 1, np.linspace(0, length, _GRID + 1).astype(int)]
     suspects, scores = (np.zeros((3, 0), int), np.zeros(0)) if is_complete else _screen(steps)
-    changes = 1.0 if hazard is None else hazard * length
+    # A change shows in a pair or two of windows of each size, which gives a first count.
+    sizes = np.log2(suspects[1] - suspects[0]).astype(int)
+    changes = np.bincount(sizes[scores > 0]).max(initial=1) if hazard is None else hazard * length
     wanted = grid
     for _ in range(_MOST_ROUNDS):
         flagged = suspects[:, scores + np.log(changes + 1) > 0].ravel()
@@ -70,11 +74,16 @@ def solve(
         probs = np.zeros(length + 1)
         probs[nodes] = segmentations.node_probs
         guess, changes = changes, probs.sum()
-        wanted = _between(known, probs[known] > tolerance)
+        excess = probs[known] / max(tolerance, _DEAD)
+        # The pruning is safe only if it charged about the right amount for a change.
         is_settled = hazard is not None or abs(guess**0.5 - changes**0.5) < 2
-        if is_settled and (state[wanted] == 2).all():
+        # Among many changes, some node is always a little over. It does not earn another round.
+        is_open = (np.diff(known) > 1) | (state[known[1:]] < 2) | (state[known[:-1]] < 2)
+        over = np.maximum(excess[:-1], excess[1:])[is_open]
+        if is_settled and over[over > 1].sum() <= changes / 5 and np.all(over * tolerance < 0.3):
             break
-        if not is_complete and is_settled:
+        wanted = _between(known, _FORESIGHT * excess)
+        if not is_complete:
             state[nodes[probs[nodes] < _DEAD]] = 1
     change_probs = np.interp(np.arange(length), known, (probs / widths)[known])
     return Solution(steps, segmentations, change_probs)
@@ -90,16 +99,21 @@ def _given_nodes(
     chain = forward(steps, nodes, log_widths, typical_log_odds(changes, len(steps)))
     for _ in range(_MOST_ROUNDS):
         segmentations = Segmentations(chain, Hazards.unknown(changes, len(steps)))
-        if segmentations.hazard_probs[-1] < 1e-6:
+        if segmentations.hazard_probs[[0, -1]].max() < 1e-5:
             break
         changes = segmentations.node_probs.sum()
     return segmentations
 
 
-def _between(known: np.ndarray, is_likely: np.ndarray) -> np.ndarray:
-    """The likely nodes, their neighbours, and new nodes that divide the gaps between them."""
-    gaps = np.flatnonzero(is_likely[:-1] | is_likely[1:])
-    shares = np.linspace(0, 1, _PIECES + 1)[:, None]
+def _between(known: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """
+    The nodes that hold too much, their neighbours, and new nodes in the gaps between them.
+
+    :param excess: each node's probability over the most that it may hold.
+    """
+    pieces = np.ceil(np.minimum(np.maximum(excess[:-1], excess[1:]), _PIECES))
+    gaps = np.flatnonzero(pieces > 1)
+    shares = np.minimum(np.arange(_PIECES + 1)[:, None] / pieces[gaps], 1)
     return (known[gaps] + shares * np.diff(known)[gaps]).round().astype(int).ravel()
 
 
@@ -131,7 +145,7 @@ def tuned(steps: Steps, hazard: float | None) -> Steps:
     """The steps, with the family's hyperparameters fitted to their own best segmentation."""
     seen: set[bytes] = set()
     while steps.hyper and len(seen) < _MOST_ROUNDS:
-        best = solve(steps, hazard, 0.05, is_rough=True).segmentations.best
+        best = solve(steps, hazard, ROUGH, is_rough=True).segmentations.best
         if best.tobytes() in seen:
             break
         seen.add(best.tobytes())
