@@ -29,16 +29,20 @@ _LEVEL, _RISE, _EFFECT = 2.0, 16.0, 2.0
 # The noise's prior counts as this many steps. Its variance rises with the autocorrelation, up to
 # this share, since the closer fit of a shorter line to a smooth curve is no evidence of a change.
 _DF, _COARSEST = 2.0, 0.1
-# Each trial lets the series count as at least this many independent steps.
-_EFFECTIVE_STEPS = (100, 50, 20)
+# Each trial lets the series count as at least this many independent steps. The first is for
+# several columns, where a change in one must pay for new coefficients in all.
+_EFFECTIVE_STEPS = (200, 100, 50, 20)
 _MOST_ROUNDS, _SETTLED = 8, 0.15
 # Past this length, levels are tried only if they beat lines on the lines' own segments.
 _LONG = 2000
+# An autoregression's coefficient changes if segments of this many steps differ by this much in it.
+_FEWEST_STEPS, _DISTINCT = 40, 0.5
 
 
 class Setting(NamedTuple):
     family: Family
     trend: bool
+    lags: int
     weight: float
     """The power to which the likelihood is raised."""
 
@@ -66,7 +70,9 @@ class Trials:
         spread = np.array([column.std() if np.ptp(column) else 1.0 for column in seen])
         self.units = Units(np.array([np.median(column) for column in seen]), spread)
         self.rounding = (np.array(list(map(rounding_step, seen))) / spread) ** 2 / 12
-        moves = [np.diff(column, prepend=column[0]).var() / 2 for column in seen]
+        # The largest moves are cut down to size, since they may be the changes.
+        moves = [np.diff(column, prepend=column[0]) ** 2 / 2 for column in seen]
+        moves = [np.minimum(own, 4 * np.quantile(own, 0.9)).mean() for own in moves]
         self.white = Noise(moves / spread**2, 1.0, 1.0, min(len(values) / 2, 100))
 
         design, self.standard = Design(False, lags), self.units.standardize(values)
@@ -79,7 +85,7 @@ class Trials:
             self.input_units = Inputs.measure(covariates).units
             self.covariates = self.input_units.standardize(covariates)
 
-    def choose(self, trends: tuple[bool, ...]) -> Setting:
+    def choose(self, trends: tuple[bool, ...]) -> _Trial:
         """:param trends: the kinds of segment to try: lines, levels or both, in that order."""
         trials = self._descend(trends[0])
         for trend in trends[1:]:
@@ -90,7 +96,25 @@ class Trials:
             ):
                 trials += self._descend(trend)
         # Of settings that agree on the segments, the last is the truest to the noise.
-        return max(reversed(trials), key=lambda trial: trial.score).setting
+        return max(reversed(trials), key=lambda trial: trial.score)
+
+    def rival(self, plain: _Trial) -> _Trial:
+        """An autoregression, if its coefficient itself changes; otherwise the trial without one."""
+
+        def lead(changes: np.ndarray, *others: tuple[np.ndarray, bool]) -> float:
+            without = [(changes, False), (changes, True), *others]
+            scores = [Residuals(self.standard, None, self.rounding, *w).score() for w in without]
+            return self._residuals(changes, False).score() - max(scores)
+
+        steps = len(self.values)
+        if steps > _LONG and lead(np.union1d(plain.changes, np.arange(1, 8) * steps // 8)) < 0:
+            return plain
+        trial = self.choose((False,))
+        residuals = self._residuals(trial.changes, False)
+        slopes = residuals.coefficients[0][residuals.counts[:, 0] >= _FEWEST_STEPS, 1]
+        if len(slopes) < 2 or np.ptp(slopes) < _DISTINCT:
+            return plain
+        return trial if lead(trial.changes, (plain.changes, plain.setting.trend)) > 0 else plain
 
     def _descend(self, trend: bool) -> list[_Trial]:
         """
@@ -98,8 +122,9 @@ class Trials:
         can overshoot, so every trial whose weight suits its own residuals is a candidate.
         """
         noise, trials = self.white, []
-        trial = self._try(noise, trend, _EFFECTIVE_STEPS[0])
-        for least in _EFFECTIVE_STEPS:
+        floors = _EFFECTIVE_STEPS[self.values.shape[1] == 1 :]
+        trial = self._try(noise, trend, floors[0])
+        for least in floors:
             for _ in range(_MOST_ROUNDS):
                 weights = self._weight(trial.noise, least) / trial.setting.weight
                 spreads = np.sqrt(self._variances(trial.noise) / self._variances(noise))
@@ -113,7 +138,7 @@ class Trials:
         return trials
 
     def _try(self, noise: Noise, trend: bool, least: int) -> _Trial:
-        setting = Setting(self._family(noise, trend), trend, self._weight(noise, least))
+        setting = Setting(self._family(noise, trend), trend, self.lags, self._weight(noise, least))
         family, steps = setting.family, len(self.values)
         values = self.values.reshape(steps, *family.event_shape)
         track = Track(values, self.x, np.ones(steps, bool), np.full(steps, setting.weight))

@@ -2,6 +2,7 @@
 """The ready-made change-point model."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ def change_points(
     x: Any = None,
     *,
     trend: bool | None = None,
-    lags: int = 0,
+    lags: int | None = None,
     family: Any = None,
     **options: Any,
 ) -> Callable[..., Any]:
@@ -42,7 +43,8 @@ def change_points(
     :param y: one series: a list, an array, a pandas series or a data frame. NaN marks a gap.
     :param x: covariates for each step, whose coefficients may change too.
     :param trend: whether segments are lines rather than levels. By default the trials decide.
-    :param lags: how many earlier steps to regress on, with coefficients that may change.
+    :param lags: how many earlier steps to regress on, with coefficients that may change. By
+        default none, unless trials on a single column show that its autocorrelation changes.
     :param family: a family, or its class, to use as it is, with no trials, masking or tempering.
     :param options: passed to :class:`~numpyro_nonparam.ChangePoints`.
 
@@ -52,15 +54,15 @@ def change_points(
     >>> post["segments"].change_points
     array([ 50, 100])
     """
-    lags, is_robust = check_lags(lags), family is None
+    lags, is_robust = None if lags is None else check_lags(lags), family is None
     if is_robust:
         chosen = _by_trials(y, x, trend, lags)
     else:
-        chosen = Setting(_as_family(family, y, x), bool(trend), 1.0)
+        chosen = Setting(_as_family(family, y, x), bool(trend), lags or 0, 1.0)
     training_steps = np.shape(y)[0]
 
     def model(y: Any = None, x: Any = None, *, num_steps: int | None = None) -> None:
-        family, trend, weight = remember("setting", tuple(chosen))
+        family, trend, lags, weight = remember("setting", tuple(chosen))
         kept = True
         if y is not None and is_robust:
             y, kept = _screened(y, family)
@@ -91,7 +93,7 @@ def _screened(y: Any, family: families.Family) -> tuple[Array, Array]:
     return table.reshape(len(table), *family.event_shape), kept
 
 
-def _by_trials(y: Any, x: Any, trend: bool | None, lags: int) -> Setting:
+def _by_trials(y: Any, x: Any, trend: bool | None, lags: int | None) -> Setting:
     series, names = read_series(y), ()
     values, columns = series.values, series.columns or tuple(range(series.values.shape[1]))
     if (empty := np.isnan(values).all(axis=0)).any():
@@ -104,8 +106,11 @@ def _by_trials(y: Any, x: Any, trend: bool | None, lags: int) -> Setting:
         x = x.reshape(len(x), -1)
         names = column_names(frame) or tuple(f"x{i}" for i in range(x.shape[1]))
     values = np.where(is_ordinary(values)[:, None], values, np.nan)
-    trials = Trials(values, None if series.flat else columns, x, names, lags)
-    return trials.choose((True, False) if trend is None else (bool(trend),))
+    trials = partial(Trials, values, None if series.flat else columns, x, names)
+    best = trials(lags or 0).choose((True, False) if trend is None else (bool(trend),))
+    if lags is None and x is None and not trend and len(columns) == 1 and len(values) >= 80:
+        best = trials(1).rival(best)
+    return best.setting
 
 
 def _as_family(family: Any, y: Any, x: Any) -> families.Family:

@@ -6,8 +6,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 # A running median of this many steps ignores up to three outliers, and follows a jump exactly.
 _WINDOW = 7
-_NEIGHBOURS = 15
-_LIMIT = 4.5
+_NEIGHBOURS = 21
+_LIMIT, _LEEWAY = 4.5, 1.5
 
 
 def _running_median(values: np.ndarray, window: int) -> np.ndarray:
@@ -15,7 +15,13 @@ def _running_median(values: np.ndarray, window: int) -> np.ndarray:
     return np.sort(sliding_window_view(values, window), axis=-1)[:, window // 2]
 
 
-def deviations(values: np.ndarray) -> np.ndarray:
+def _around(moves: np.ndarray) -> np.ndarray:
+    """For each step, the median of the moves before it or after it, whichever is larger."""
+    medians = _running_median(np.pad(moves, _NEIGHBOURS, "reflect"), _NEIGHBOURS)
+    return np.maximum(medians[:-_NEIGHBOURS], medians[_NEIGHBOURS:])
+
+
+def _deviations(values: np.ndarray) -> np.ndarray:
     """How far each value of a column without gaps lies from the median of those around it."""
     if len(values) < _WINDOW:
         return 0 * values
@@ -28,7 +34,7 @@ def rounding_step(values: np.ndarray) -> float:
     are no grid, unless the values flicker between them.
     """
     levels = np.unique(values)
-    if 2 * len(levels) > len(values) or np.count_nonzero(deviations(values)) <= _WINDOW // 2:
+    if 2 * len(levels) > len(values) or np.count_nonzero(_deviations(values)) <= _WINDOW // 2:
         return 0.0
     return float(np.quantile(np.diff(levels), 0.25, method="lower"))
 
@@ -36,8 +42,8 @@ def rounding_step(values: np.ndarray) -> float:
 def is_ordinary(table: np.ndarray) -> np.ndarray:
     """
     False at each step of a steps-by-columns array at which a cell is an outlier: over 4.5 standard
-    deviations from the median around it. The deviation is the largest of that before it, that after
-    it and that of the whole column, so a noisy stretch is not taken for outliers.
+    deviations from the median around it, once the local slope is taken off. The standard deviation
+    is the column's, unless the steps on both sides are clearly quieter, or on either side noisier.
 
     >>> is_ordinary(np.array([[0, 1, 0, 40, 1, 0, 1, 9, 8, 9, 8, 9, 8, 9.0]]).T).nonzero()[0].size
     13
@@ -45,15 +51,19 @@ def is_ordinary(table: np.ndarray) -> np.ndarray:
     ordinary = np.ones(len(table), bool)
     for column in np.asarray(table, float).T:
         seen = np.flatnonzero(~np.isnan(column))
-        if len(seen) < _WINDOW:
-            continue
-        values = column[seen]
-        moves = np.abs(np.diff(values))
-        local = _running_median(np.pad(moves, _NEIGHBOURS, "reflect"), _NEIGHBOURS)
-        # The median of a normal's absolute differences is 0.954 of its standard deviation.
-        typical = np.maximum(local[: len(values)], local[_NEIGHBOURS:]) / 0.954
-        floor = max(
-            np.median(moves) / 0.954, rounding_step(values) / 2, 1e-9 * np.abs(values).min()
-        )
-        ordinary[seen] &= deviations(values) <= _LIMIT * np.maximum(typical, floor)
+        if len(seen) >= _WINDOW:
+            ordinary[seen] &= _is_near(column[seen])
     return ordinary
+
+
+def _is_near(values: np.ndarray) -> np.ndarray:
+    moves = np.diff(values)
+    slopes = _running_median(np.pad(moves, _NEIGHBOURS // 2, "reflect"), _NEIGHBOURS)
+    spreads = np.abs(moves - slopes)
+    # Half of a normal's differences are within 0.954 standard deviations, and 3/4 within 1.627.
+    local = _around(spreads) / 0.954
+    scale = np.clip(np.quantile(spreads, 0.75) / 1.627, local / _LEEWAY, local * _LEEWAY)
+    # The peak of a smooth curve is no outlier, nor is a flicker in the last digit.
+    finest = max(rounding_step(values) / 2, 1e-12 * np.median(np.abs(values)))
+    scale = np.maximum(np.maximum(scale, _around(np.abs(moves)) / 3), finest)
+    return _deviations(values - np.r_[0, slopes.cumsum()]) <= _LIMIT * scale

@@ -8,7 +8,7 @@ from scipy.special import gammaln
 
 from numpyro_nonparam.engine.segments.hazard import Hazards
 
-FINEST = 1e-8
+FINEST = 1e-10
 """The least variance of noise, as a share of a column's."""
 
 _CORRELATIONS = 1 - np.geomspace(1, 0.005, 16)[:, None]
@@ -49,12 +49,19 @@ class Residuals:
         design = np.stack([np.ones(steps), ages][: 1 + trend], axis=1)
         design = design if covariates is None else np.hstack([design, covariates])
         self.size, self.values = design.shape[1], np.nan_to_num(values)
+        self.coefficients = []
         for column, seen in zip(self.values.T, self.seen.T, strict=True):
             own = design * seen[:, None]
             gram = self._sum(own[:, :, None] * own[:, None]) + 1e-9 * np.eye(self.size)
             fits = np.linalg.solve(gram, self._sum(own * column[:, None])[..., None])[..., 0]
+            self.coefficients.append(fits)
             column -= (own * fits[labels]).sum(axis=1)
         self.counts = self._sum(1.0 * self.seen)
+        # Each residual's forerunner is the last one that was seen in its segment.
+        latest = np.maximum.accumulate(np.where(self.seen, np.arange(steps)[:, None], -1))
+        latest = np.vstack([np.full_like(latest[:1], -1), latest[:-1]])
+        self.follows = self.seen & (latest >= self.starts[labels, None])
+        self.before = np.take_along_axis(self.values, latest, axis=0) * self.follows
 
     def _sum(self, by_step: np.ndarray) -> np.ndarray:
         return np.add.reduceat(by_step, self.starts)
@@ -62,15 +69,17 @@ class Residuals:
     def noise(self) -> Noise:
         """Departures from white, normal noise count only if they are beyond chance."""
         counts, segments = self.counts.sum(axis=0), len(self.starts)
-        variances = (self.values**2).sum(axis=0) / np.maximum(counts - self.size * segments, 1)
-        length, varies = len(self.values) / max(segments, 2), variances > FINEST
+        free = counts - self.size * segments
+        # The fit was chosen for its small residuals, so with few to spare they say little.
+        variances = (self.values**2).sum(axis=0) / np.maximum(free - 4, 0.5)
+        variances = np.where(free > 2, np.minimum(variances, 1), 1)
+        length, varies = len(self.values) / max(segments, 2), (variances > FINEST) & (free > 2)
         if not varies.any():
             return Noise(variances, 1.0, 1.0, length)
-        residuals, seen, counts = self.values[:, varies], self.seen[:, varies], counts[varies]
+        residuals, counts = self.values[:, varies], counts[varies]
         squares, chance = (residuals**2).sum(axis=0), 2 / np.sqrt(counts)
 
-        pairs = (seen[1:] & seen[:-1]).sum(axis=0) + 1
-        correlations = (residuals[1:] * residuals[:-1]).sum(axis=0) / squares * counts / pairs
+        correlations = (residuals * self.before[:, varies]).sum(axis=0) / squares
         # Fitting a segment's mean, or its line, takes some of the autocorrelation with it.
         share = segments / counts
         correlations += (1 + self.trend) * share
@@ -96,17 +105,14 @@ class Residuals:
         """
         changes, rhos = len(self.starts) - 1, _CORRELATIONS
         total = Hazards.unknown(changes, len(self.values)).log_prior(np.array([changes]))[0]
-        columns = zip(self.values.T, self.seen.T, self.counts.T, self.floor, strict=True)
-        for own, seen, counts, floor in columns:
-            follows = seen & np.roll(seen, 1)
-            follows[self.starts] = False
-            before = np.roll(own, 1) * follows
+        columns = self.values.T, self.before.T, self.follows.T, self.counts.T, self.floor
+        for own, before, follows, counts, floor in zip(*columns, strict=True):
             parts = own**2, own * before, before**2 - own**2 * ~follows
             now, cross, earlier = map(self._sum, parts)
             squares = now - 2 * rhos * cross + rhos**2 * earlier + counts * floor
             prior = _POOLED * squares.sum(axis=1, keepdims=True) / max(counts.sum(), 1) + FINEST
             shapes = (_POOLED + counts) / 2
             fits = gammaln(shapes) + _POOLED / 2 * np.log(prior) - shapes * np.log(prior + squares)
-            fits = fits.sum(axis=1) + np.sum(seen & ~follows) / 2 * np.log1p(-(rhos[:, 0] ** 2))
+            fits = fits.sum(axis=1) + np.count_nonzero(counts) / 2 * np.log1p(-(rhos[:, 0] ** 2))
             total += fits.max() - self.size / 2 * (1 + np.log(np.maximum(counts, 1))).sum()
         return total
