@@ -60,3 +60,47 @@ def broken_lines(steps, length, seed=0):
         lines.append(level + np.linspace(0, rng.normal(0, 4), size))
         level = lines[-1][-1] - np.sign(lines[-1][-1]) * rng.uniform(4, 8)
     return np.concatenate(lines) + rng.normal(size=steps), starts
+
+
+def _autoregressive(rng, steps, coefficient):
+    from scipy.signal import lfilter
+
+    noise = lfilter([1], [1, -coefficient], rng.normal(size=steps + 200))[200:]
+    return noise * np.sqrt(1 - coefficient**2)
+
+
+def _counts(rng, means, size):
+    return rng.negative_binomial(size, size / (size + np.repeat(means, 50)))
+
+
+def _square(steps, length):
+    return np.arange(steps) // length % 2
+
+
+SIMULATED = {
+    "white noise": (lambda rng: rng.normal(size=300), 0),
+    "a line": (lambda rng: rng.normal(0.1 * np.arange(200)), 0),
+    "a gross outlier": (lambda rng: rng.normal(1e4 * (np.arange(200) == rng.integers(200))), 0),
+    "Student-t, 3 degrees": (lambda rng: rng.standard_t(3, 500), 0),
+    "log-normal": (lambda rng: rng.lognormal(size=300), 0),
+    "geometric counts": (lambda rng: _counts(rng, [20] * 6, 1), 0),
+    "AR(1), 0.9": (lambda rng: _autoregressive(rng, 400, 0.9), 0),
+    "a random walk": (lambda rng: rng.normal(size=200).cumsum(), 0),
+    "a shift of 1.5": (lambda rng: rng.normal(1.5 * _square(100, 50)), 1),
+    "a shift of 3 in AR(1), 0.8": (
+        lambda rng: _autoregressive(rng, 300, 0.8) + 3 * _square(300, 150),
+        1,
+    ),
+    "a tripled spread": (lambda rng: rng.normal(0, 1 + 2 * _square(300, 150)), 1),
+    "four runs of overdispersed counts": (lambda rng: _counts(rng, [120, 250, 120, 400], 10), 3),
+    "four lines": (lambda rng: broken_lines(400, 100, rng.integers(2**31))[0], 3),
+    "four autoregressions": (
+        lambda rng: np.hstack([_autoregressive(rng, 200, c) for c in (0.9, -0.7, 0.9, 0)]),
+        3,
+    ),
+    "shifts among 5% outliers": (
+        lambda rng: rng.normal(3 * _square(400, 100) + 10 * (rng.random(400) < 0.05)),
+        3,
+    ),
+}
+"""By name, a function from a generator to a series, and its number of changes."""

@@ -47,6 +47,12 @@ NO_CHANGE = {
     "outlier": lambda rng: rng.normal(size=200) + 1e6 * (np.arange(200) == rng.integers(200)),
     "outlier on a constant": lambda rng: 5.0 + 9 * (np.arange(80) == rng.integers(80)),
     "autocorrelation": lambda rng: autoregressive(rng, 400, 0.9),
+    "autocorrelation across gaps": lambda rng: (
+        autoregressive(rng, 400, 0.9) * np.tile([1, np.nan], 200)
+    ),
+    "outlier on a steep line": lambda rng: rng.normal(
+        10 * np.arange(99) + 30 * (np.arange(99) == 40)
+    ),
     "skew": lambda rng: rng.lognormal(size=300),
     "rare events": lambda rng: rng.poisson(0.2, 300),
     "season": lambda rng: 3 * np.sin(np.arange(240) * np.pi / 6) + rng.normal(size=240),
@@ -74,6 +80,17 @@ CHANGES = {
         lambda rng: rng.normal(size=(200, 5)) + np.outer(np.arange(200) >= 100, [4, 0, 0, 0, 0]),
         100,
         200,
+    ),
+    "beside a constant column": (
+        lambda rng: np.c_[rng.normal(size=200) + 4 * (np.arange(200) // 25 % 2), np.ones(200)],
+        25,
+        200,
+    ),
+    "beside a jump of 10,000": (lambda rng: rng.normal(np.repeat([0, 6, 1e4], 50)), 50, 150),
+    "among outliers": (
+        lambda rng: rng.normal(5 * (np.arange(300) // 100 % 2) + 12 * (np.arange(300) % 17 == 8)),
+        100,
+        300,
     ),
     "spread": (lambda rng: rng.normal(size=200) * np.repeat([1, 30], 100), 100, 200),
 }
@@ -137,7 +154,8 @@ def test_covariates_by_name():
 def test_an_autoregression_that_changes_sign():
     rng = np.random.default_rng(0)
     y = np.r_[autoregressive(rng, 300, 0.8), autoregressive(rng, 300, -0.8)]
-    post = fit(model := models.change_points(y, lags=1), y)
+    post = fit(model := models.change_points(y), y)
+    assert model.setting.lags == 1
     found = post["segments"]
     assert near(found.change_points, [300], 5)
     np.testing.assert_allclose(found.atoms["slope"], [0.8, -0.8], atol=0.1)
@@ -177,6 +195,7 @@ def test_a_dated_frame_with_gaps_and_an_outlier():
     assert "2022-07-01" in str(post)
 
 
+@pytest.mark.slow
 def test_the_ready_made_model_under_stock_numpyro():
     frame = dated_frame() + 10**6
     post, result = fit_svi(model := models.change_points(frame), frame, steps=20)

@@ -151,7 +151,9 @@ class Trials:
         return Residuals(self.standard, self.covariates, self.rounding, changes, trend)
 
     def _weight(self, noise: Noise, least: int) -> float:
-        return float(min(max(1 / max(noise.memory, noise.tails), least / self.count), 1))
+        return float(
+            np.clip(1 / np.maximum(noise.memory, noise.tails), min(least / self.count, 1), 1)
+        )
 
     def _variances(self, noise: Noise) -> np.ndarray:
         variances = np.maximum(noise.variances, FINEST)
@@ -162,9 +164,13 @@ class Trials:
         units = Units(np.r_[[0.0] * trend, centre], np.r_[[noise.length] * trend, scale])
         inputs = Inputs(units, (len(names),) if len(names) > 1 else (), names) if names else None
         spreads = np.r_[_LEVEL, [_RISE] * trend, [_EFFECT] * len(scale)]
+        # Residuals far below the prior's variance would count against every change, in the other
+        # columns too. So each step carries a little of that variance, as if it were rounded.
+        variances = self._variances(noise)
+        blur = self.rounding + FINEST + (variances - noise.variances) / 20
         parts = [
-            _conjugate(inputs, take(self.units, [i]), self.rounding[[i]], variance, spreads)
-            for i, variance in enumerate(self._variances(noise))
+            _conjugate(inputs, take(self.units, [i]), blur[[i]], variance, spreads)
+            for i, variance in enumerate(variances)
         ]
         if len(parts) > 1:
             pairs = zip(self.columns, parts, strict=True)

@@ -62,7 +62,7 @@ def change_points(
     training_steps = np.shape(y)[0]
 
     def model(y: Any = None, x: Any = None, *, num_steps: int | None = None) -> None:
-        family, trend, lags, weight = remember("setting", tuple(chosen))
+        family, trend, lags, weight = remember("setting", chosen)
         kept = True
         if y is not None and is_robust:
             y, kept = _screened(y, family)
@@ -81,6 +81,7 @@ def change_points(
 
 def _screened(y: Any, family: families.Family) -> tuple[Array, Array]:
     """The series in the family's shape, and which of its steps are not outliers."""
+    table: Array
     if isinstance(y, jax.core.Tracer):
         table, flags = y.reshape(len(y), -1), jax.ShapeDtypeStruct((len(y),), bool)
         constant = jax.lax.stop_gradient(table)

@@ -45,8 +45,10 @@ def is_ordinary(table: np.ndarray) -> np.ndarray:
     deviations from the median around it, once the local slope is taken off. The standard deviation
     is the column's, unless the steps on both sides are clearly quieter, or on either side noisier.
 
-    >>> is_ordinary(np.array([[0, 1, 0, 40, 1, 0, 1, 9, 8, 9, 8, 9, 8, 9.0]]).T).nonzero()[0].size
-    13
+    >>> y = np.random.default_rng(0).normal(np.repeat([0.0, 10.0], 20))
+    >>> y[5] = 10
+    >>> np.flatnonzero(~is_ordinary(y[:, None]))
+    array([5])
     """
     ordinary = np.ones(len(table), bool)
     for column in np.asarray(table, float).T:

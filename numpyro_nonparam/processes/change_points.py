@@ -12,7 +12,7 @@ from numpyro.distributions import Distribution
 from numpyro_nonparam.distributions.util import check_size
 from numpyro_nonparam.engine.segments.design import Design, parts_of
 from numpyro_nonparam.engine.segments.search import TOLERANCE
-from numpyro_nonparam.families import Family, StudentT
+from numpyro_nonparam.families import Family
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.processes.arguments import check_number, positive_prior
 from numpyro_nonparam.processes.messages import announce, component_plate, remember
@@ -76,7 +76,7 @@ class ChangePoints(Segmented):
         if not isinstance(name, str):
             raise TypeError(f"ChangePoints takes a name first, then the family; got {name!r}.")
         if not isinstance(family, Family) or any(
-            isinstance(part, StudentT) for part, _ in parts_of(family)
+            getattr(part, "tails", None) for part, _ in parts_of(family)
         ):
             raise TypeError(
                 "`family` must be conjugate, such as `families.Gaussian.from_data(y)`, so that a "

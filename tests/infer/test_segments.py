@@ -116,6 +116,7 @@ def test_the_sampler_draws_exactly():
     assert post.on(Y[::-1])["segments"].num_segments == 3
 
 
+@pytest.mark.slow
 def test_the_sampler_with_a_shared_slope():
     mean, spread, change_probs = of_shared_slope()
     mcmc = sample(shared_slope, Y, draws=3000)
@@ -192,6 +193,7 @@ def test_masks_scales_scopes_and_a_second_series():
     assert segments.log_evidence == pytest.approx(exact.log_evidence, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_beside_other_processes():
     rng = np.random.default_rng(0)
     y, z = rng.normal(np.repeat([0.0, 5.0], 30)), rng.normal(np.repeat([0.0, 9.0, 3.0], 20))

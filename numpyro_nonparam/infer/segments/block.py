@@ -46,6 +46,7 @@ class SegmentBlock(Block):
 
     def fit(self, settings: Settings) -> BlockFit:
         reading, progress = self.reading, Progress(settings.stopping)
+        params: dict[str, Any] = {}
         if self.is_alone:
             inputs = reading.constant(reading.process.family.initial_hyper())
             steps = tuned(reading.steps(inputs), inputs.hazard)
@@ -53,7 +54,7 @@ class SegmentBlock(Block):
             bound = solved.log_evidence + float(steps.family.log_hyperprior(steps.hyper))
             progress.record(bound, len(solved.segmentations.best) + 1)
             starts = {site: steps.hyper[key] for key, site in reading.hyper.items()}
-            params, solutions = {}, [solved]
+            solutions = [solved]
         else:
             starts, params, solutions = self.coupled.fit(settings.rng, progress)
         for own, solution in zip(self.coupled.readings, solutions, strict=True):

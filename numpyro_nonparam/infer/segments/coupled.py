@@ -113,7 +113,7 @@ class Coupled:
         start = joint.initial_point(rng)
         gaps = _gaps(read(start[0])[1])
         solutions = solve(start, True)[1]
-        whole = [_Segments(*np.array([[0], [len(s.steps)], [1]]), 0) for s in solutions]
+        whole = [_Segments(np.r_[0], np.r_[len(s.steps)], np.ones(1), 0) for s in solutions]
         tries = [alternate(start, own) for own in (whole, list(map(_drawn, solutions)))]
         point = max(tries, key=lambda pair: pair[0])[1]
         bound, solutions = solve(point, False)
@@ -150,7 +150,7 @@ def _tied(structure: Structure, sites: set[str]) -> set[str]:
 
 def _gaps(inputs: list[Inputs]) -> int:
     arrays = [a for own in inputs for track in own.tracks for a in track[:2] if a is not None]
-    return sum(np.count_nonzero(~np.isfinite(array)) for array in arrays)
+    return sum(int(np.sum(~np.isfinite(array))) for array in arrays)
 
 
 def _drawn(solution: Solution) -> _Segments:

@@ -102,8 +102,8 @@ class Reading:
                 faults.append(f"{site!r} is not one series of shape {self.process.shape()}")
             elif {frame.name for frame in message["cond_indep_stack"]} & structure.run.subsampled:
                 faults.append(f"{site!r} is subsampled, which would cut its segments apart")
-        if not faults and (site := self._own_reader()):
-            faults.append(f"the values, covariates or weights of a series depend on {site!r}")
+        if not faults and (own := self._own_reader()):
+            faults.append(f"the values, covariates or weights of a series depend on {own!r}")
         if faults:
             raise ValueError(f"The changes of {self.name!r} cannot be summed out: {faults[0]}.")
 
