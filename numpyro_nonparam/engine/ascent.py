@@ -35,6 +35,12 @@ class State(NamedTuple):
         """The expected number of rows in each component, after the pass."""
         return self.totals.statistics[:, 0]
 
+    @property
+    def entropy(self) -> float:
+        """The part of the pass's evidence that its statistics do not account for."""
+        explained = np.vdot(self.totals.statistics, self.natural) + self.counts @ self.log_weights
+        return float(self.totals.evidence - explained)
+
 
 def expectations(
     family: Family, hyper: Hyper, statistics: np.ndarray

@@ -2,6 +2,7 @@
 """Compiled passes: one kernel over blocks of a fixed shape, on the cores or on the devices."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from itertools import islice
@@ -63,7 +64,8 @@ class CompiledPass:
     """
 
     def __init__(self, rows: Any, devices: Devices, statistics: int) -> None:
-        self.rows, self.devices = rows, devices
+        # The rows hold this object. A cycle would keep the devices' memory after a fit.
+        self.rows, self.devices = weakref.proxy(rows), devices
         self.layout = Layout.choose(devices, statistics)
         self._kept: dict[Any, list[Any]] = {}
         self._compiled: set[Any] = set()

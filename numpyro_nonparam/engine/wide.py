@@ -51,7 +51,7 @@ class WidePass(CompiledPass):
             for k, own in enumerate(map(np.flatnonzero, weights)):
                 if len(own):
                     summarize = family.scorer(piece.x[:, own])(natural[[k]])[1]
-                    statistics[k] = summarize(weights[k, None, own])
+                    statistics[k] = summarize(weights[k, own][None])[0]
             return statistics, evidence @ piece.weights
 
         # Moves often follow a pass, and want its responsibilities again.

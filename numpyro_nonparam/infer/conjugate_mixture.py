@@ -64,7 +64,8 @@ class ConjugateMixture(Block):
             self.factors[self.concentration] = Factor(factors.normal)
         self.latents = list(self.factors)
         self.sites = {*self.latents, *structure.uses[name]}
-        self.factors |= {f"{name}/{key}": Factor(None) for key in ("listed", "units", "statistics")}
+        kept = "listed", "units", "statistics", "constant"
+        self.factors |= {f"{name}/{key}": Factor(None) for key in kept}
         uses = [Use(structure.samples[site]) for site in structure.uses[name]]
         modes: set[Mode] = {"checkpoint", "update"}
         if not any(use.grouped for use in uses):  # a group could span pieces, or processes
@@ -212,7 +213,11 @@ class ConjugateMixture(Block):
             fingerprint(self.process),
         )
         starts[f"{self.name}/listed"] = np.pad(ranks[order], (0, size - state.size))
+        # An update needs the rows' statistics, and the part of their bound that it cannot change.
+        before = settings.earlier[f"{self.name}/constant"] if settings.earlier else 0.0
+        progress.bounds = [bound + float(before) for bound in progress.bounds]
         starts[f"{self.name}/statistics"] = totals
+        starts[f"{self.name}/constant"] = np.array(before + rows.log_base + state.entropy)
         starts[self.atoms] = factors.pack(family.update(family.prior(state.hyper), statistics))
         if self.concentration is not None:
             chances = sticks.posterior(statistics[: state.size, 0])[0]

@@ -42,15 +42,15 @@ class Batches:
     """
 
     def __init__(self, source: Any, num_rows: int | None = None) -> None:
-        if isinstance(source, Iterator) or not (callable(source) or isinstance(source, Iterable)):
+        self.source, self._is_array = source, hasattr(source, "shape")
+        can_read = self._is_array or callable(source) or isinstance(source, Iterable)
+        if isinstance(source, Iterator) or not can_read:
             raise TypeError(
                 "A fit reads its batches several times, so `source` must be a list, another object "
                 "that can be iterated again, or a function that returns an iterator; got a "
                 f"{type(source).__name__}."
             )
-        self.source = source
         self._steps: tuple[Callable[[Any], Any], ...] = ()
-        self._is_array = hasattr(source, "shape")
         first = source if self._is_array else next(self._batches(), None)
         if first is None or not first.shape[0]:
             raise ValueError("The source of batches has no rows.")
