@@ -144,12 +144,17 @@ class FeaturePart(Part):
         errors = np.sqrt(1 / (successes + 1) + 1 / (failures + 1))
         starts[self.sticks] = np.stack([logits, np.pad(errors, (0, self.size - size))])
         starts[self.block.features.listed] = 1.0 * (np.arange(self.size) < size)
-        return Summarized(features_from_draws(reported, self.name, starts), lambda: starts)
+        numbers = samples[f"{self.name}/{self.counted}"]
+        arrays = {"starts": starts, "count_probs": np.bincount(numbers.ravel()) / numbers.size}
+        return Summarized(features_from_draws(reported, self.name, arrays), lambda: arrays)
 
 
-def features_from_draws(structure: Structure, name: str, starts: dict[str, Any]) -> Any:
-    fitted = {site: Fitted(start, np.zeros_like(start)) for site, start in starts.items()}
-    return LinearFeatureBlock(FeatureSites(structure, name)).summaries(fitted, {})[name]
+def features_from_draws(structure: Structure, name: str, arrays: dict[str, Any]) -> Any:
+    fitted = {site: Fitted(start, np.zeros_like(start)) for site, start in arrays["starts"].items()}
+    summary = LinearFeatureBlock(FeatureSites(structure, name)).summaries(fitted, {})[name]
+    summary.num_features_probs = arrays["count_probs"]
+    summary.stored = (*summary.stored, "num_features_probs")
+    return summary
 
 
 def nearest_slots(features: FeatureSites, samples: Values, loadings: np.ndarray) -> np.ndarray:

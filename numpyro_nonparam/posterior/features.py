@@ -33,6 +33,8 @@ class FeatureSummary(Summary):
     for rows are computed when first read, from the fitted parameters and each row's own data.
 
     :ivar chances: each feature's chance of being on in a new row, of shape ``(num_features,)``.
+    :ivar num_features_probs: after MCMC, the posterior chances of 0, 1, 2, ... features. Draws
+        often hold a few faint ones as well, so its mode can be above ``num_features``.
     :ivar columns: the names of the data's columns, if it was a data frame.
     """
 

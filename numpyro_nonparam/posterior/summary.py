@@ -54,7 +54,9 @@ class Summary(ABC):
     def restored(cls, attributes: dict[str, Any], table: Table) -> Self:
         """A summary of no rows, from its :attr:`stored` attributes."""
         summary = cls.__new__(cls)
-        vars(summary).update(attributes, table=lambda: table, _is_restored=True)
+        vars(summary).update(
+            attributes, table=lambda: table, stored=tuple(attributes), _is_restored=True
+        )
         return summary
 
     def __getattr__(self, name: str) -> Any:

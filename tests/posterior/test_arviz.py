@@ -92,6 +92,9 @@ def test_features_are_summed_out_of_the_log_likelihood(method):
     post = method(models.latent_features(FEATURES), FEATURES)
     data = post.to_arviz(num_samples=200)
     assert "z" not in data.posterior
+    if method is sample:
+        probs, counts = post["features"].num_features_probs, data.posterior["features.num_features"]
+        assert probs @ np.arange(len(probs)) == pytest.approx(float(counts.mean()))
     # Enumerate the four vectors at the posterior means.
     summary, patterns = post["features"], np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
     intercept, noise = (
