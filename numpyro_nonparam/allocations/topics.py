@@ -23,10 +23,10 @@ def group_sticks(pulls: Array) -> LogitBeta:
     return LogitBeta(pulls[..., :-1], later_sums(pulls), validate_args=False)
 
 
-def expected_log_shares(pulls: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    r"""The mean log proportions of :math:`\mathrm{Dirichlet}(\alpha \pi + n_g)`, for each group."""
+def log_shares(pulls: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The log chance that a group's next item is of each component."""
     shapes = pulls + counts
-    return digamma(shapes) - digamma(shapes.sum(axis=1, keepdims=True))
+    return np.log(shapes / shapes.sum(axis=-1, keepdims=True))
 
 
 def expected_tables(counts: np.ndarray, pull: Array) -> np.ndarray:
@@ -47,6 +47,33 @@ def optimism(counts: np.ndarray, pull: Array) -> np.ndarray:
     """
     n = np.maximum(counts, 1, dtype=float)
     return n * np.log(pull + (n - 1)) - gammaln(pull + n) + gammaln(pull)
+
+
+def cell_sums(counts: np.ndarray, pulls: Array) -> np.ndarray:
+    r"""
+    For each column of expected counts ``(folds, rows, K)``, the number of tokens that join a table,
+    and the :func:`.optimism`.
+
+    Both depend on how a count :math:`n` varies, and not on its mean alone. Products across folds
+    estimate :math:`E[n (n - 1)]`, and so the size of the cell that a token finds itself in. Between
+    one and two, that size is the mean of those two.
+    """
+    totals, pulls = counts.sum(axis=0), np.broadcast_to(pulls, counts.shape[-1])
+    pairs, across = totals * totals, 1 - 1 / len(counts)
+    pairs -= np.einsum("frk,frk->rk", counts, counts)
+    places = np.flatnonzero(pairs > totals * across)
+    columns, tokens = places % len(pulls), totals.take(places)
+    sizes, own = 1 + pairs.take(places) / (tokens * across), pulls[columns]
+    pairs.put(places, 0)
+    twos = pairs.sum(axis=0) / across / 2
+    joined = tokens * (1 - expected_tables(sizes, own) / sizes)
+    excess = tokens * optimism(sizes, own) / sizes
+    return np.stack(
+        [
+            twos / (1 + pulls) + np.bincount(columns, joined, len(pulls)),
+            twos * np.log1p(1 / pulls) + np.bincount(columns, excess, len(pulls)),
+        ]
+    )
 
 
 class Prior(NamedTuple):

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, Self
 
+import jax
 import numpy as np
 import scipy.sparse
 from numpyro.distributions import Distribution
@@ -16,6 +17,15 @@ from numpyro_nonparam.families.multinomial import Multinomial
 from numpyro_nonparam.ops import distributed
 from numpyro_nonparam.ops.arrays import Array, digamma, namespace
 from numpyro_nonparam.ops.inputs import as_numbers, as_parameter, column_names, select_columns
+
+
+class _Documents(scipy.sparse.csr_array):
+    """Counts that JAX hands on untouched, as ``Predictive`` asks of an observed site's value."""
+
+
+jax.tree_util.register_pytree_node(
+    _Documents, lambda counts: ((), lambda: counts), lambda give, _: give()
+)
 
 
 class Words(Multinomial):
@@ -81,7 +91,7 @@ class Words(Multinomial):
             )
         counts = super().check(scipy.sparse.csr_array(data), name)
         counts.eliminate_zeros()
-        return counts
+        return _Documents(counts)
 
     def smoothing(self, hyper: Hyper) -> Array:
         if not self.is_learned:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nonparam.allocations.topics import expected_log_shares
+from numpyro_nonparam.allocations.topics import log_shares
 from numpyro_nonparam.engine.passes import Rows
 from numpyro_nonparam.engine.topics.groups import GroupedRows
 from numpyro_nonparam.ops.arrays import normalize
@@ -37,19 +37,15 @@ class GroupScores(ConjugateRows):
         """The fitted counts, and for each new group those that its own rows give."""
         is_new = ~self.fitted.any(axis=1, keepdims=True)
         counts = self.fitted
-        for step in range(_MOST_STEPS * is_new.any()):
-            # Before any row is counted, expected logs would all but rule out the rarer clusters.
-            logs = expected_log_shares(self.pulls, counts) if step else np.log(self.pulls + counts)
-            before, counts = (
-                counts,
-                np.where(is_new, self.data.sweep(self._natural, logs)[1], counts),
-            )
+        for _ in range(_MOST_STEPS * is_new.any()):
+            found = self.data.sweep(self._natural, log_shares(self.pulls, counts))[1]
+            before, counts = counts, np.where(is_new, found, counts)
             if np.abs(counts - before).max() < 1e-3:
                 break
         return counts
 
     def _reduced(self, reduce: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        return self.data.logits(self._natural, expected_log_shares(self.pulls, self.counts), reduce)
+        return self.data.logits(self._natural, log_shares(self.pulls, self.counts), reduce)
 
     def probs(self) -> np.ndarray:
         return self._reduced(lambda logits: normalize(logits)[0].T)
@@ -59,8 +55,7 @@ class GroupScores(ConjugateRows):
 
     def log_density(self) -> np.ndarray:
         pulls = self.concentration * self.weights / self.weights.sum()
-        shares = pulls + np.pad(self.fitted, ((0, 0), (0, 1)))
-        logs = np.log(shares / shares.sum(axis=1, keepdims=True))
+        logs = log_shares(pulls, np.pad(self.fitted, ((0, 0), (0, 1))))
 
         def density(chunk: Rows, groups: np.ndarray) -> np.ndarray:
             return normalize(self.family.log_predictive(self.parameters, chunk.x) + logs[groups].T)[
@@ -97,8 +92,7 @@ class GroupSummary(MixtureSummary):
     @cached_property
     def proportions(self) -> np.ndarray:
         """Each group's share of each cluster, of shape ``(groups, num_clusters)``."""
-        shares = self._own.pulls + self._own.counts
-        return shares / shares.sum(axis=1, keepdims=True)
+        return np.exp(log_shares(self._own.pulls, self._own.counts))
 
     def __repr__(self) -> str:
         return super().__repr__().replace("MixtureSummary", "GroupSummary")

@@ -103,11 +103,11 @@ class HDP(GroupRows):
             for key, value in priors.items()
         )
         sticks = stick_prior(self.concentration, 0.0, size, False).to_event(1)
-        weights = jnp.exp(log_stick_weights(numpyro.sample(f"{name}/sticks", sticks)))
+        logits = numpyro.sample(f"{name}/sticks", sticks)
+        weights, sticks = _shared(logits, self.group_concentration, len(self.groups))
         numpyro.deterministic(f"{name}/weights", weights)
         with numpyro.plate(f"{name}/groups", len(self.groups)):
-            pulls = jnp.broadcast_to(self.group_concentration * weights, (len(self.groups), size))
-            logits = numpyro.sample(f"{name}/group_sticks", group_sticks(pulls).to_event(1))
+            logits = numpyro.sample(f"{name}/group_sticks", sticks)
             self.log_proportions = log_stick_weights(logits)
             numpyro.deterministic(f"{name}/proportions", jnp.exp(self.log_proportions))
         self.family, self.has_tokens = family, isinstance(family, Words)
@@ -115,10 +115,19 @@ class HDP(GroupRows):
         super().__init__(self, index, None)
 
 
+@jax.jit(static_argnames="groups")
+def _shared(logits: Array, concentration: Array, groups: int) -> tuple[Array, Distribution]:
+    """The shared weights, and the prior that they put on each group's sticks."""
+    weights = jnp.exp(log_stick_weights(logits))
+    pulls = jnp.broadcast_to(concentration * weights, (groups, len(weights)))
+    return weights, group_sticks(pulls).to_event(1)
+
+
 def _read_groups(groups: Any) -> tuple[Any, np.ndarray]:
     """The groups' names in order, and each row's place among them."""
     if isinstance(groups, numbers.Integral):
-        return range(check_size("groups", groups)), np.arange(groups, dtype=np.int32)
+        size = check_size("groups", int(groups))
+        return range(size), np.arange(size, dtype=np.int32)
     if isinstance(groups, jax.core.Tracer):
         raise ValueError(
             "`groups` fixes shapes, so it cannot be traced. Pass the number of groups, and use "

@@ -49,4 +49,5 @@ def log_chances(
 def completion(counts: scipy.sparse.csr_array, topics: np.ndarray, pulls: np.ndarray) -> np.ndarray:
     """:func:`log_chances` of each fifth of the tokens, at the proportions of the other four."""
     folds = deal(counts, np.random.default_rng(0), _SCORED_FOLDS)
-    return sum(log_chances(own, topics, proportions(counts - own, topics, pulls)) for own in folds)
+    parts = [log_chances(own, topics, proportions(counts - own, topics, pulls)) for own in folds]
+    return np.sum(parts, axis=0)

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_nonparam.allocations.topics import optimism
+from numpyro_nonparam.allocations.topics import cell_sums, optimism
 from numpyro_nonparam.engine.topics.corpus import Bags, Chunk
 from numpyro_nonparam.engine.topics.passes import (
     Corpus,
     Factors,
     State,
     by_block,
-    cell_sums,
     local_step,
     normalizers,
 )

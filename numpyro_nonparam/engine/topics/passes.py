@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from numpyro_nonparam.allocations.topics import Franchise, expected_tables, optimism
+from numpyro_nonparam.allocations.topics import Franchise, cell_sums, optimism
 from numpyro_nonparam.engine.topics.corpus import (
     FOLDS,
     Bags,
@@ -28,8 +28,8 @@ from numpyro_nonparam.engine.topics.corpus import (
     stream,
 )
 from numpyro_nonparam.families.words import Words
-from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.distributed import total
+from numpyro_nonparam.ops.memory import refuse_large
 
 
 class State(NamedTuple):
@@ -133,12 +133,19 @@ class Corpus:
     def random_state(self, rng: np.random.Generator, size: int) -> State:
         """The earlier topics and ``size`` more, which share out each document at random."""
         shape = self.num_documents, self.kept + size
-        shares = stream(rng.integers(2**63), self.place.documents * shape[1]).random(shape) ** 8
+        advice = "Fit some of the documents and add the rest with `StickVI.update`."
+        cells = FOLDS, self.num_documents + self.num_words, shape[1]
+        refuse_large("The topics' expected counts", cells, 4, advice)
+        shares = (
+            stream(int(rng.integers(2**63)), self.place.documents * shape[1]).random(shape) ** 8
+        )
         shares = (shares / shares.sum(axis=1, keepdims=True)).astype(np.float32)
         words = np.empty((FOLDS, self.num_words, shape[1]), np.float32)
         for fold, out in zip(self.folds, words, strict=True):
             counts = [chunk.counts.ravel() for chunk in fold.chunks]
-            fold.collect(np.concatenate([np.float32([]), *counts]), shares, np.ones_like(out), out)
+            fold.collect(
+                np.concatenate([np.zeros(0, np.float32), *counts]), shares, np.ones_like(out), out
+            )
         words = total(words)
         return State(
             words,
@@ -233,34 +240,7 @@ class Corpus:
 
 def by_block(function: Callable[[slice], np.ndarray], counts: np.ndarray) -> np.ndarray:
     """The sum of ``function`` over blocks of the rows of ``(folds, rows, topics)``."""
-    return sum(share(function, blocks(counts.shape[1]), counts.size))
-
-
-def cell_sums(counts: np.ndarray, pulls: Array) -> np.ndarray:
-    r"""
-    For each column of expected counts ``(folds, rows, K)``, the number of tokens that join a table,
-    and the :func:`.optimism`.
-
-    Both depend on how a count :math:`n` varies, and not on its mean alone. Products across folds
-    estimate :math:`E[n (n - 1)]`, and so the size of the cell that a token finds itself in. Between
-    one and two, that size is the mean of those two.
-    """
-    totals, pulls = counts.sum(axis=0), np.broadcast_to(pulls, counts.shape[-1])
-    pairs = totals * totals
-    pairs -= np.einsum("frk,frk->rk", counts, counts)
-    places = np.flatnonzero(pairs > totals * np.float32(1 - 1 / FOLDS))
-    columns, tokens = places % len(pulls), totals.take(places)
-    sizes, own = 1 + pairs.take(places) / (tokens * (1 - 1 / FOLDS)), pulls[columns]
-    pairs.put(places, 0)
-    twos = pairs.sum(axis=0) / (1 - 1 / FOLDS) / 2
-    joined = tokens * (1 - expected_tables(sizes, own) / sizes)
-    excess = tokens * optimism(sizes, own) / sizes
-    return np.stack(
-        [
-            twos / (1 + pulls) + np.bincount(columns, joined, len(pulls)),
-            twos * np.log1p(1 / pulls) + np.bincount(columns, excess, len(pulls)),
-        ]
-    )
+    return np.sum(share(function, blocks(counts.shape[1]), counts.size), axis=0)
 
 
 def normalizers(rows: np.ndarray, documents: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from numpyro_nonparam.engine.checkpoint import Checkpoint
 from numpyro_nonparam.engine.progress import Progress, Stopping
 from numpyro_nonparam.engine.threads import serial_blas
-from numpyro_nonparam.engine.topics.moves import Removals, remove, split
+from numpyro_nonparam.engine.topics.moves import Removal, Removals, remove, split
 from numpyro_nonparam.engine.topics.passes import Corpus, State
 from numpyro_nonparam.ops import distributed
 
@@ -23,6 +23,9 @@ _RESOLUTION = 7e-5
 _WARM_PASSES = 6
 # Up to this many topics, passes are cheap enough for the search to be thorough.
 _FEW = 48
+# A removal that costs up to this many times the price is worth a refit.
+_NEAR = 5
+_UNPRUNED = -1
 # What counts as no gain for a token, in tolerances: with few topics, and with more.
 _SLACK_FEW, _SLACK_MANY = 30, 500
 
@@ -32,7 +35,7 @@ class Stage(NamedTuple):
 
     state: State
     splits: int
-    """How many topics the next round splits. With none, the rounds are over."""
+    """How many topics the next round splits. With none they are over; with -1, yet to begin."""
     binds: bool = False
     """Whether the cap has removed a topic that was worth keeping."""
 
@@ -63,7 +66,7 @@ class Search:
             self._save(stage)
             if progress.converged or progress.exhausted:
                 return stage
-            stage = self.round(stage) if stage.splits else self.finish(stage)
+            stage = {_UNPRUNED: self.thin, 0: self.finish}.get(stage.splits, self.round)(stage)
 
     def _save(self, stage: Stage) -> None:
         state, progress = stage.state, self.progress
@@ -91,21 +94,31 @@ class Search:
         # With nearly a topic for each word, the fit would settle on topics of one word.
         most = min(250, self.cap + 4, 1 + corpus.num_words // 2)
         state = corpus.random_state(self.rng, size or min(int(corpus.tokens**0.5 / 3) + 8, most))
-        state, binds = self._prune(self._passes(self._passes(state, _WARM_PASSES, False), 8))
-        return Stage(state, state.size if state.size <= 2 * _FEW else state.size // 2, binds)
+        return Stage(self._passes(self._passes(state, _WARM_PASSES, False), 8), _UNPRUNED)
+
+    def thin(self, stage: Stage) -> Stage:
+        state = self._prune(stage.state)[0]
+        return Stage(state, state.size if state.size <= 2 * _FEW else state.size // 2)
 
     def round(self, stage: Stage) -> Stage:
         old = stage.state
-        new, binds = self._prune(self._passes(split(self.rng, self.corpus, old, stage.splits), 5))
+        new, first = split(self.rng, self.corpus, old, stage.splits), self.corpus.earlier
+        if new.concentration > 2 * first.concentration:
+            # Fused topics make documents look alike, and then the prior would keep them so.
+            new = self._passes(new._replace(concentration=first.concentration), _WARM_PASSES, False)
+        new, binds = self._prune(self._passes(new, 5))
         growth, gain = new.size - old.size, new.score - old.score
+        # After a large gain, what the earlier topics said of the cap no longer counts.
+        is_leap = gain > 3 * self.price(new.size)
+        binds |= stage.binds and not is_leap
         if old.size > _FEW:
             is_steady = gain < 0 or growth <= old.size // 30
             splits = 0 if is_steady else min(2 * growth + new.size // 8, new.size)
-        elif gain > 3 * self.price(new.size):
+        elif is_leap:
             splits = new.size
         else:
             splits = stage.splits // 3  # fewer at once disturb the other topics less
-        return Stage(new if gain > 0 else old, splits, stage.binds or binds)
+        return Stage(new if gain > 0 else old, splits, binds)
 
     def finish(self, stage: Stage) -> Stage:
         """Pass until the score is still, and until the topics are all worth keeping."""
@@ -134,11 +147,28 @@ class Search:
         while state.size > max(self.corpus.kept, 1):
             moves = Removals(self.corpus, state).compatible()
             chosen = [m for i, m in enumerate(moves) if m.gain > -self.price(state.size - i)]
-            if not chosen and state.size > self.cap:
-                chosen, binds = moves[: state.size - self.cap], True
-            if not chosen:
+            if not chosen and (smaller := self._try(state, moves)):
+                state = smaller
+                continue
+            if not chosen and state.size <= self.cap:
                 break
+            if not chosen:
+                chosen, binds = moves[: state.size - self.cap], True
             state = self._passes(remove(state, chosen), 2)
             if _FEW < state.size <= self.cap and len(chosen) < state.size // 8:
                 break
         return state, binds
+
+    def _try(self, state: State, moves: list[Removal]) -> State | None:
+        """
+        The state after a few near misses and a refit, if its score is no worse. Two copies of a
+        topic each fit the noise in their own documents, which makes their merge look dear.
+        """
+        near = [move for move in moves if move.gain > -_NEAR * self.price(state.size)]
+        if not near or len(near) > max(state.size, _FEW) // 8:
+            return None
+        for batch in [near, near[:1]][: len(near)]:
+            trial = self._passes(remove(state, batch), 2)
+            if trial.score > state.score - self.price(state.size):
+                return trial
+        return None

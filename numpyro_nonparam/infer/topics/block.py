@@ -55,13 +55,15 @@ def solve(
         return Solution(
             rows.statistics,
             rows.hyper,
-            rows.counts,
+            rows.counts.sum(axis=0),
             rows.tables,
             peak,
             search.progress,
             search.binds,
         )
-    corpus = Corpus(reading.documents(), reading.family, franchise, rng.integers(2**63), earlier)
+    corpus = Corpus(
+        reading.documents(), reading.family, franchise, int(rng.integers(2**63)), earlier
+    )
     place = settings.checkpoint.within("topics", franchise, cap, corpus.identity)
     topics = Search(rng, corpus, stopping, cap, place)
     state, _, binds = topics.run()
@@ -80,6 +82,8 @@ def _group_sticks(fitted: Fitted, prior: Distribution, process: Any) -> Distribu
     """The model's own sticks, updated by the counts, so that unused ones are exactly the prior."""
     (taken, left), counts = beta_parameters(unwrap(prior)), factors.counts(fitted)
     if counts.shape[0] != taken.shape[0]:
+        if process.has_tokens and isinstance(process.groups, range):
+            return prior  # these are new documents
         raise ValueError(f"the parameters are of {counts.shape[0]} groups")
     sticks = LogitBeta(taken + counts[:, :-1], left + later_sums(counts), validate_args=False)
     return sticks.to_event(1)
@@ -96,7 +100,7 @@ class HDPBlock(Block):
         self.learned = [site for site in reading.learned.values() if site is not None]
         self.factors = {
             reading.sticks: Factor(factors.sticks),
-            reading.group_sticks: Factor(_group_sticks),
+            reading.group_sticks: Factor(_group_sticks, name),
             reading.atoms: Factor(factors.atoms, name),
         }
         self.factors |= dict.fromkeys(reading.hyper.values(), Factor(factors.point))

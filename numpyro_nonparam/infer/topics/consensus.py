@@ -55,9 +55,8 @@ def condense(reading: Reading, samples: Values, counted: str) -> dict[str, Any]:
     matches = _match(profile, places[typical], places)
 
     def average(get: Callable[[Any], np.ndarray]) -> np.ndarray:
-        return sum(match @ get(place) for match, place in zip(matches, places, strict=True)) / len(
-            places
-        )
+        total: Any = sum(match @ get(place) for match, place in zip(matches, places, strict=True))
+        return total / len(places)
 
     tables = average(lambda place: own("tables", place)[:-1])
     if reading.process.has_tokens:
@@ -67,10 +66,8 @@ def condense(reading: Reading, samples: Values, counted: str) -> dict[str, Any]:
         atoms = factors.pack(family.update(family.prior(hyper), statistics))
         counts = average(lambda place: own("group_counts", place).T)
     order = np.argsort(-tables, kind="stable")
-    concentrations = mean("tables")[-1], mean("group_concentration")
-    found = Found(
-        atoms[order], hyper, tables[order], *concentrations, counts[order].T, reading.keys()
-    )
+    top, group = float(mean("tables")[-1]), float(mean("group_concentration"))
+    found = Found(atoms[order], hyper, tables[order], top, group, counts[order].T, reading.keys())
     return found._asdict() | {f"{counted}_probs": np.bincount(numbers.ravel()) / numbers.size}
 
 

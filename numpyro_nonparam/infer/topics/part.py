@@ -49,6 +49,8 @@ class HDPPart(Part):
     :ivar groups: each item's group.
     """
 
+    log_base = 0.0
+
     def __init__(self, structure: Structure, name: str, options: Options) -> None:
         super().__init__(structure, name, options)
         self.reading = reading = Reading(structure, name)
@@ -152,7 +154,8 @@ class HDPPart(Part):
         )
         values, groups = lax.optimization_barrier(data)
         items = (Tokens if self.process.has_tokens else Observations)(family, hyper, values)
-        seating, keys = Seating(*concentrations, groups, self.num_groups), jax.random.split(key, 7)
+        (top, group), keys = concentrations, jax.random.split(key, 7)
+        seating = Seating(top, group, groups, self.num_groups)
         labels, weights = seating.assign(keys[0], items, labels, seating.weights(keys[1], tables))
         tables, counts = seating.tables(keys[2], labels, weights), seating.counts(labels, capacity)
         statistics = items.statistics(labels, capacity)
@@ -160,7 +163,7 @@ class HDPPart(Part):
         hyper = moves.update_hyper(keys[3], hyper, statistics)
         log_density = moves.log_evidence(hyper, statistics) + seating.log_prob(counts, weights)
 
-        leading = Restaurant(seating.concentration, 0.0).leading(keys[4], tables, self.size)
+        leading = Restaurant(top, 0.0).leading(keys[4], tables, self.size)
         statistics, own = of_leading(statistics, leading), of_leading(counts.T, leading)
         sites = {site: hyper[key] for key, site in reading.hyper.items()} | {
             reading.sticks: leading.sticks(self.size),
@@ -170,14 +173,14 @@ class HDPPart(Part):
         rounded = lax.reduce_precision(statistics, 8, 23)
         extras = {
             "counts": own.sum(axis=1),
-            "tables": jnp.append(of_leading(tables, leading), seating.concentration),
-            "group_concentration": seating.group_concentration,
+            "tables": jnp.append(of_leading(tables, leading), top),
+            "group_concentration": group,
             "group_counts": own.T,
             # Two float32s, since one would lose the spread of a tight cluster.
             "statistics": jnp.stack([rounded, statistics - rounded]),
         }
         sites |= {site: extras[site.rpartition("/")[2]] for site in self.extras()}
-        return labels, (hyper, tables), sites, log_density + getattr(self, "log_base", 0.0)
+        return labels, (hyper, tables), sites, log_density + self.log_base
 
     def step(self, key: Array, shared: Shared, state: PartState, phase: Phase) -> Draw:
         concentrations = self.prior_parameters(self.model.evaluate(shared))

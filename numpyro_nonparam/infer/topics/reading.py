@@ -42,7 +42,7 @@ class Found(NamedTuple):
 
 class Data(NamedTuple):
     values: Any
-    index: np.ndarray
+    groups: np.ndarray
     weights: np.ndarray
     covariates: np.ndarray | None
 

@@ -1,0 +1,221 @@
+# SPDX-License-Identifier: Apache-2.0
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+
+from numpyro_nonparam import StickVI, models
+from numpyro_nonparam.posterior import TopicSummary
+from numpyro_nonparam.truncation import TruncationWarning
+from tests.topic_helpers import (
+    BARS,
+    DISJOINT,
+    SPARSE,
+    corpus,
+    distances,
+    fit_topics,
+)
+
+WORDS = [f"w{column}" for column in range(100)]
+
+
+@pytest.fixture(scope="module")
+def post():
+    return fit_topics(corpus())
+
+
+@pytest.mark.parametrize("spare", [None, 10, 45])
+@pytest.mark.parametrize(
+    ("topics", "options"),
+    [
+        (DISJOINT, {}),
+        (BARS, {"documents": 1000, "length": 100, "mixing": 1.0}),
+        (SPARSE, {"documents": 1000, "length": 80, "mixing": 0.1}),
+    ],
+    ids=["disjoint", "bars", "sparse"],
+)
+def test_planted_topics_are_recovered_whatever_the_cap(topics, options, spare):
+    counts = corpus(topics, seed=spare or 0, **options)
+    post = fit_topics(counts, truncation=spare and len(topics) + spare)
+    assert post.converged
+    assert post["topics"].num_topics == len(topics)
+    assert distances(topics, post["topics"].topics).min(axis=1).max() < 0.15
+
+
+def test_one_topic_is_not_divided():
+    topic = np.random.default_rng(0).dirichlet(np.full(500, 0.3), 1)
+    assert fit_topics(corpus(topic, length=100))["topics"].num_topics == 1
+
+
+def test_topics_that_mostly_overlap_are_told_apart():
+    topics = np.random.default_rng(0).dirichlet(np.ones(300), 8)
+    assert fit_topics(corpus(topics, 500, 80, 0.05))["topics"].num_topics == 8
+
+
+def test_more_topics_than_the_model_starts_with():
+    topics = np.random.default_rng(0).dirichlet(np.full(2000, 0.02), 60)
+    assert fit_topics(corpus(topics, 2000, 80, 0.05))["topics"].num_topics == 60
+
+
+def test_a_rare_topic_is_found():
+    counts = scipy.sparse.vstack([corpus(DISJOINT[:4], 1000), corpus(DISJOINT[4:], 5)])
+    summary = fit_topics(counts)["topics"]
+    assert summary.num_topics == 5
+    assert distances(DISJOINT, summary.topics)[4].argmin() == 4
+
+
+def test_a_cap_that_binds_warns():
+    with pytest.warns(TruncationWarning, match="cap of 3"):
+        assert fit_topics(corpus(), truncation=3)["topics"].num_topics == 3
+    assert fit_topics(corpus(), truncation=5)["topics"].num_topics == 5
+    assert fit_topics(corpus(DISJOINT[:1]), truncation=1)["topics"].num_topics == 1
+
+
+@pytest.mark.parametrize("mixing", [0.05, 0.3])
+@pytest.mark.parametrize("smoothing", [0.02, 0.2])
+def test_concentration_and_smoothing_are_learned(mixing, smoothing):
+    topics = np.random.default_rng(1).dirichlet(np.full(300, smoothing), 8)
+    summary = fit_topics(corpus(topics, 500, 80, mixing))["topics"]
+    assert summary.num_topics == 8
+    # The true values differ six and ten times over. Expected counts blur both estimates.
+    assert 1 / 2.5 < summary.group_concentration / (8 * mixing) < 2.5
+    assert 1 / 2.5 < summary.smoothing / smoothing < 2.5
+
+
+def test_fixed_hyperparameters_are_kept():
+    post = fit_topics(corpus(), concentration=2.0, group_concentration=1.5, smoothing=0.1)
+    assert (post["topics"].group_concentration, post["topics"].smoothing) == (1.5, 0.1)
+    assert post["topics"].num_topics == 5
+
+
+def test_the_summary_is_normalised_and_sorted(post):
+    summary = post["topics"]
+    assert summary.proportions.shape == (300, 5)
+    assert np.all(np.diff(summary.weights) <= 0)
+    for shares in summary.weights, summary.topics, summary.proportions:
+        np.testing.assert_allclose(shares.sum(axis=-1), 1)
+
+
+def test_new_documents(post):
+    new = np.zeros((7, 100), int)
+    new[0, :40] = 1
+    new[2:] = corpus(documents=5, seed=1).toarray()
+    summary, places = post.on(new)["topics"], distances(DISJOINT, post["topics"].topics).argmin(1)
+    assert summary.proportions.shape == (7, 5)
+    assert summary.log_density.shape == (7,)
+    np.testing.assert_allclose(summary.proportions[0, places[:2]], 0.5, atol=0.03)
+    np.testing.assert_allclose(summary.proportions[1], summary.weights)
+    assert summary.log_density[1] == 0
+    with pytest.raises(ValueError, match="no perplexity"):
+        _ = post.on(new[1:2])["topics"].perplexity
+
+
+def test_uniform_topics_have_the_vocabulary_as_their_perplexity():
+    uniform = TopicSummary(np.array([3.0, 1]), np.full((2, 100), 0.01), 1.0, 0.1, None, corpus)
+    assert uniform.perplexity == pytest.approx(100)
+
+
+def test_held_out_perplexity_is_near_that_of_the_truth(post):
+    # With disjoint topics, the true predictive is a Dirichlet-multinomial's over their blocks.
+    new, rng = corpus(seed=1), np.random.default_rng(0)
+    blocks = new @ (DISJOINT > 0).T
+    scored = rng.binomial(blocks, 0.2)
+    seen = blocks - scored + 0.3
+    truth = 20 * np.exp(-np.sum(scored * np.log(seen / seen.sum(1, keepdims=True))) / scored.sum())
+    assert post.on(new)["topics"].perplexity == pytest.approx(truth, rel=0.04)
+
+
+def test_top_words(post):
+    columns = post["topics"].top_words(n=20)
+    assert sorted(map(sorted, columns)) == np.arange(100).reshape(5, 20).tolist()
+    expected = [[WORDS[column] for column in top[:3]] for top in columns]
+    by_word = {word: column for column, word in reversed(list(enumerate(WORDS)))}
+    for vocabulary in WORDS, np.array(WORDS, object), by_word, dict(enumerate(WORDS)):
+        assert post["topics"].top_words(vocabulary, 3) == expected
+    named = fit_topics(corpus(), vocabulary=WORDS)
+    assert named["topics"].top_words(n=3) == expected
+    assert ", ".join(expected[0]) in str(named)
+    with pytest.raises(ValueError, match="99 words, but the counts have 100"):
+        post["topics"].top_words(WORDS[1:])
+
+
+def _scrambled(counts):
+    """Unsorted, with repeated and explicitly zero entries."""
+    entries = counts.tocoo()
+    rows, columns = (np.tile(own, 2)[::-1] for own in entries.coords)
+    values = np.append(entries.data - 1, np.ones(entries.nnz))[::-1]
+    return scipy.sparse.coo_matrix((values, (rows, columns)), counts.shape)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        _scrambled,
+        scipy.sparse.csc_matrix,
+        lambda counts: counts.toarray().astype(np.uint8),
+        lambda counts: counts.toarray().tolist(),
+        lambda counts: jax.device_put(counts.toarray()),
+        lambda counts: pd.DataFrame(counts.toarray(), columns=WORDS, dtype="Int64"),
+        lambda counts: pd.DataFrame(counts.toarray(), dtype=pd.SparseDtype(int, 0)),
+    ],
+)
+def test_any_container_gives_the_same_fit(post, convert):
+    np.testing.assert_array_equal(
+        fit_topics(convert(corpus()))["topics"].topics, post["topics"].topics
+    )
+
+
+def test_a_frame_is_matched_by_name():
+    frame = pd.DataFrame(corpus().toarray(), columns=WORDS)
+    post = fit_topics(frame)
+    shuffled = post.on(frame[WORDS[::-1]])["topics"]
+    np.testing.assert_array_equal(shuffled.proportions, post["topics"].proportions)
+
+
+def test_sparse_counts_stay_sparse():
+    # Dense, this would take 16 GB.
+    small = corpus(length=30).tocoo()
+    counts = scipy.sparse.coo_array((small.data, small.coords), (50_000, 40_000))
+    summary = fit_topics(counts, truncation=6, smoothing=0.01)["topics"]
+    assert summary.num_topics == 5
+    assert summary.proportions.shape == (50_000, 5)
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [[[3]], [[1, 0, 0]], [[1, 2], [0, 0]], [[5, 5, 0]] * 20, np.eye(30), [[10**7, 0], [0, 10**7]]],
+)
+def test_degenerate_corpora_give_a_finite_fit(counts):
+    summary = fit_topics(counts)["topics"]
+    assert 1 <= summary.num_topics <= 2
+    assert np.isfinite(summary.proportions).all()
+    assert np.isfinite(summary.perplexity)
+
+
+@pytest.mark.parametrize("convert", [np.array, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize("value", [-1.0, 2.5, np.nan, np.inf])
+def test_what_is_not_a_count_is_refused(post, convert, value):
+    counts = np.ones((3, 100))
+    counts[1, 7] = value
+    for use in models.topics, post.on:
+        with pytest.raises(ValueError, match=f"`counts` holds {value} at row 1, column 7"):
+            use(convert(counts))
+
+
+def test_wrong_shapes_are_refused(post):
+    for wrong in corpus()[:, :99], np.ones((2, 101)), np.ones(100):
+        with pytest.raises(ValueError, match="the vocabulary has 100 words"):
+            post.on(wrong)
+    with pytest.raises(ValueError, match="a row for each document"):
+        models.topics(np.ones(4))
+    with pytest.raises(ValueError, match="hold no words"):
+        fit_topics(np.zeros((3, 4)))
+
+
+def test_running_out_of_steps_warns():
+    model = models.topics(counts := corpus())
+    with pytest.warns(UserWarning, match="did not converge"):
+        post = StickVI(model, progress_bar=False, max_steps=3).run(jax.random.key(0), counts)
+    assert not post.converged
