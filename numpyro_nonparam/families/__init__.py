@@ -10,6 +10,7 @@ from numpyro_nonparam.families.multinomial import Multinomial
 from numpyro_nonparam.families.poisson import Poisson
 from numpyro_nonparam.families.product import Product
 from numpyro_nonparam.families.regression import LinearRegression
+from numpyro_nonparam.families.robust_regression import RobustRegression
 from numpyro_nonparam.families.student_t import StudentT
 from numpyro_nonparam.families.words import Words
 
@@ -24,6 +25,7 @@ __all__ = [
     "Multinomial",
     "Poisson",
     "Product",
+    "RobustRegression",
     "StudentT",
     "Words",
 ]

@@ -61,6 +61,9 @@ CASES = {
     "LinearRegression": Case(
         families.LinearRegression(np.full((3, 2), 0.2), [1, 2, 3], 4, 2), REALS, [LINE, LINE], X
     ),
+    "StudentT regression": Case(
+        families.RobustRegression(np.full((3, 2), 0.2), [1, 2, 3], 4, 2), REALS, [LINE, LINE], X
+    ),
     "Poisson": Case(families.Poisson([1, 2], 0.5), COUNTS, [whole(60)] * 2, np.exp(X[:, 0] / 3)),
     "Exponential": Case(families.Exponential([1, 2], 0.5), np.exp(REALS), [TIMES, TIMES]),
     "Bernoulli": Case(families.Bernoulli([1, 2], 0.5), BITS, [whole(2)] * 2),
