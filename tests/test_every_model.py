@@ -123,6 +123,9 @@ CASES = {f"`DPMixture`, `{k}`": lambda own=own: mixture(*own) for k, own in FAMI
     "`DPMixture`, `LinearRegression`": lambda: given(
         families.LinearRegression.from_data(X, LINES), X, LINES
     ),
+    "`DPMixture`, `RobustRegression`": lambda: given(
+        families.RobustRegression.from_data(X, LINES), X, LINES
+    ),
     "`DPMixture`, `Binomial`": lambda: given(
         families.Binomial(1.0, 1.0), TRIALS, np.random.default_rng(0).binomial(30, CHANCES[:, 0])
     ),

@@ -74,6 +74,11 @@ CASES = {
         RNG.multinomial(4, [0.2, 0.3, 0.5], ROWS) * 1.0,
         [whole(5)] * 3,
     ),
+    "Words": Case(
+        families.Words(3, 0.7, 4),
+        RNG.multinomial(4, [0.2, 0.3, 0.5], ROWS) * 1.0,
+        [whole(5)] * 3,
+    ),
     "Product": Case(
         families.Product(a=(families.Poisson(1, 1), "n"), b=(families.Gaussian(0, 1, 3, 2), "x")),
         np.column_stack([COUNTS[:, 0], REALS[:, 0]]),
