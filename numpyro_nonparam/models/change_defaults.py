@@ -73,7 +73,7 @@ class Trials:
         # The largest moves are cut down to size, since they may be the changes.
         moves = [np.diff(column, prepend=column[0]) ** 2 / 2 for column in seen]
         moves = [np.minimum(own, 4 * np.quantile(own, 0.9)).mean() for own in moves]
-        self.white = Noise(moves / spread**2, 1.0, 1.0, min(len(values) / 2, 100))
+        self.white = Noise(moves / spread**2, moves / spread**2, 1.0, 1.0, min(len(values) / 2, 100))
 
         design, self.standard = Design(False, lags), self.units.standardize(values)
         is_known = design.earlier(values, np.ones(len(values), bool))[1]
@@ -119,7 +119,7 @@ class Trials:
     def _descend(self, trend: bool) -> list[_Trial]:
         """
         From white noise, alternate the segmentation and the noise, under ever lower floors. That
-        can overshoot, so every trial whose weight suits its own residuals is a candidate.
+        can overshoot, so every trial that is within a factor of 2 of its own noise is a candidate.
         """
         noise, trials = self.white, []
         floors = _EFFECTIVE_STEPS[self.values.shape[1] == 1 :]
@@ -128,9 +128,9 @@ class Trials:
             for _ in range(_MOST_ROUNDS):
                 weights = self._weight(trial.noise, least) / trial.setting.weight
                 spreads = np.sqrt(self._variances(trial.noise) / self._variances(noise))
-                if np.abs(np.log([weights, *spreads])).max() < _SETTLED:
+                if (error := np.abs(np.log([weights, *spreads])).max()) < _SETTLED:
                     break
-                if trial.setting.weight < 1 and weights > 0.5:
+                if trial.setting.weight < 1 and error < np.log(2):
                     trials.append(trial)
                 noise, trial = trial.noise, self._try(trial.noise, trend, least)
             family = self._family(noise._replace(length=trial.noise.length), trend)
@@ -156,8 +156,8 @@ class Trials:
         )
 
     def _variances(self, noise: Noise) -> np.ndarray:
-        variances = np.maximum(noise.variances, FINEST)
-        return np.minimum(variances * noise.memory**2, np.maximum(variances, _COARSEST))
+        quiet = np.maximum(noise.quiet, FINEST)
+        return np.minimum(quiet * noise.memory**2, np.maximum(noise.variances, _COARSEST))
 
     def _family(self, noise: Noise, trend: bool) -> Family:
         names, (centre, scale) = ("step",) * trend + self.names, self.input_units
@@ -167,7 +167,7 @@ class Trials:
         # Residuals far below the prior's variance would count against every change, in the other
         # columns too. So each step carries a little of that variance, as if it were rounded.
         variances = self._variances(noise)
-        blur = self.rounding + FINEST + (variances - noise.variances) / 20
+        blur = self.rounding + FINEST + np.maximum(variances - noise.variances, 0) / 20
         parts = [
             _conjugate(inputs, take(self.units, [i]), blur[[i]], variance, spreads)
             for i, variance in enumerate(variances)

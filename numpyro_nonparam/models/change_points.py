@@ -49,10 +49,10 @@ def change_points(
     :param options: passed to :class:`~numpyro_nonparam.ChangePoints`.
 
     >>> from numpyro_nonparam import StickVI
-    >>> y = np.random.default_rng(0).normal(np.repeat([0.0, 4.0, 1.0], 50))
+    >>> y = np.random.default_rng(0).normal(np.repeat([0.0, 4.0, 1.0], 30))
     >>> post = StickVI(change_points(y), progress_bar=False).run(jax.random.key(0), y)
     >>> post["segments"].change_points
-    array([ 50, 100])
+    array([30, 60])
     """
     lags, is_robust = None if lags is None else check_lags(lags), family is None
     if is_robust:

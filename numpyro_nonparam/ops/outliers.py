@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 # A running median of this many steps ignores up to three outliers, and follows a jump exactly.
 _WINDOW = 7
-_NEIGHBOURS = 21
+_NEIGHBOURS, _PASSES = 21, 3
 _LIMIT, _LEEWAY = 4.5, 1.5
 
 
@@ -62,10 +62,16 @@ def _is_near(values: np.ndarray) -> np.ndarray:
     moves = np.diff(values)
     slopes = _running_median(np.pad(moves, _NEIGHBOURS // 2, "reflect"), _NEIGHBOURS)
     spreads = np.abs(moves - slopes)
-    # Half of a normal's differences are within 0.954 standard deviations, and 3/4 within 1.627.
-    local = _around(spreads) / 0.954
-    scale = np.clip(np.quantile(spreads, 0.75) / 1.627, local / _LEEWAY, local * _LEEWAY)
+    deviations = _deviations(values - np.r_[0, slopes.cumsum()])
     # The peak of a smooth curve is no outlier, nor is a flicker in the last digit.
     finest = max(rounding_step(values) / 2, 1e-12 * np.median(np.abs(values)))
-    scale = np.maximum(np.maximum(scale, _around(np.abs(moves)) / 3), finest)
-    return _deviations(values - np.r_[0, slopes.cumsum()]) <= _LIMIT * scale
+    floor = np.maximum(_around(np.abs(moves)) / 3, finest)
+    # Half of a normal's differences are within 0.954 standard deviations, and 3/4 within 1.627.
+    local, is_near = _around(spreads) / 0.954, np.ones(len(values), bool)
+    for _ in range(_PASSES):
+        # Outliers inflate the scale that they are judged by, so it is measured again without them.
+        clean = spreads[is_near[1:] & is_near[:-1]]
+        scale = np.quantile(clean if len(clean) else spreads, 0.75) / 1.627
+        scale = np.maximum(np.clip(scale, local / _LEEWAY, local * _LEEWAY), floor)
+        is_near = deviations <= _LIMIT * scale
+    return is_near

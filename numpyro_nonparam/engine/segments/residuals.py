@@ -14,11 +14,14 @@ FINEST = 1e-10
 _CORRELATIONS = 1 - np.geomspace(1, 0.005, 16)[:, None]
 # A segment's variance is shrunk towards that of all the segments by this many steps.
 _POOLED = 4
+_LONG = 20
 
 
 class Noise(NamedTuple):
     variances: np.ndarray
     """Of each column, as a share of the column's own."""
+    quiet: np.ndarray
+    """What a prior should expect of a segment's variance, which is less if they differ."""
     memory: float
     """How many steps make one independent step."""
     tails: float
@@ -75,7 +78,7 @@ class Residuals:
         variances = np.where(free > 2, np.minimum(variances, 1), 1)
         length, varies = len(self.values) / max(segments, 2), (variances > FINEST) & (free > 2)
         if not varies.any():
-            return Noise(variances, 1.0, 1.0, length)
+            return Noise(variances, variances, 1.0, 1.0, length)
         residuals, counts = self.values[:, varies], counts[varies]
         squares, chance = (residuals**2).sum(axis=0), 2 / np.sqrt(counts)
 
@@ -92,11 +95,14 @@ class Residuals:
         copies = ((unit.T @ unit) ** 2).sum() / len(counts) - (len(counts) - 1) / counts.mean()
         memory *= copies if copies > 1.2 else 1
 
-        own = self._sum(residuals**2) + _POOLED * squares / counts
+        # A stretch of wandering residuals may be quiet by chance.
+        shares = _quiet_share(self._sum(self.values**2).T, self.counts.T) ** (memory < 2)
+        own = self._sum(residuals**2) + _POOLED * shares[varies] * squares / counts
         own = own / (self.counts[:, varies] + _POOLED) + self.floor[varies]
         scaled = residuals**2 / own[self.labels]
         tails = (counts * (scaled**2).sum(axis=0) / scaled.sum(axis=0) ** 2 - 1) / 2
-        return Noise(variances, memory, np.where(tails > 1 + chance, tails, 1).max(), length)
+        tails = np.where(tails > 1 + chance, tails, 1).max()
+        return Noise(variances, shares * variances, memory, tails, length)
 
     def score(self) -> float:
         """
@@ -110,9 +116,20 @@ class Residuals:
             parts = own**2, own * before, before**2 - own**2 * ~follows
             now, cross, earlier = map(self._sum, parts)
             squares = now - 2 * rhos * cross + rhos**2 * earlier + counts * floor
-            prior = _POOLED * squares.sum(axis=1, keepdims=True) / max(counts.sum(), 1) + FINEST
+            pooled = squares.sum(axis=1) / max(counts.sum(), 1) * _quiet_share(squares, counts) ** (rhos[:, 0] < 1 / 3)
+            prior = _POOLED * pooled[:, None] + FINEST
             shapes = (_POOLED + counts) / 2
             fits = gammaln(shapes) + _POOLED / 2 * np.log(prior) - shapes * np.log(prior + squares)
             fits = fits.sum(axis=1) + np.count_nonzero(counts) / 2 * np.log1p(-(rhos[:, 0] ** 2))
             total += fits.max() - self.size / 2 * (1 + np.log(np.maximum(counts, 1))).sum()
         return total
+
+
+def _quiet_share(squares: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """
+    The harmonic mean of the longer segments' variances over their plain mean, along the last axis.
+    A prior at the plain mean would drown a quiet segment's changes in a loud segment's noise.
+    """
+    weights, variances = counts * (counts >= _LONG), squares / np.maximum(counts, 1) + FINEST
+    product = (weights * variances).sum(-1) * (weights / variances).sum(-1)
+    return np.clip((weights.sum(-1) ** 2 + 1) / (product + 1), 1e-3, 1)
