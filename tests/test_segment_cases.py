@@ -92,6 +92,11 @@ CHANGES = {
         100,
         300,
     ),
+    "between loud stretches": (
+        lambda rng: rng.normal(np.repeat([0, 0, 1, 1], 50), np.repeat([5, 0.1, 0.1, 5], 50)),
+        50,
+        200,
+    ),
     "spread": (lambda rng: rng.normal(size=200) * np.repeat([1, 30], 100), 100, 200),
 }
 

@@ -70,10 +70,9 @@ class Trials:
         spread = np.array([column.std() if np.ptp(column) else 1.0 for column in seen])
         self.units = Units(np.array([np.median(column) for column in seen]), spread)
         self.rounding = (np.array(list(map(rounding_step, seen))) / spread) ** 2 / 12
-        # The largest moves are cut down to size, since they may be the changes.
-        moves = [np.diff(column, prepend=column[0]) ** 2 / 2 for column in seen]
-        moves = [np.minimum(own, 4 * np.quantile(own, 0.9)).mean() for own in moves]
-        self.white = Noise(moves / spread**2, moves / spread**2, 1.0, 1.0, min(len(values) / 2, 100))
+        variances, memories = np.transpose(list(map(_first_noise, seen)))
+        variances, length = variances / spread**2, min(len(values) / 2, 100)
+        self.first = Noise(variances, variances, memories.min(), 1.0, length)
 
         design, self.standard = Design(False, lags), self.units.standardize(values)
         is_known = design.earlier(values, np.ones(len(values), bool))[1]
@@ -118,10 +117,10 @@ class Trials:
 
     def _descend(self, trend: bool) -> list[_Trial]:
         """
-        From white noise, alternate the segmentation and the noise, under ever lower floors. That
+        Alternate the segmentation and the noise, under ever lower floors. That
         can overshoot, so every trial that is within a factor of 2 of its own noise is a candidate.
         """
-        noise, trials = self.white, []
+        noise, trials = self.first, []
         floors = _EFFECTIVE_STEPS[self.values.shape[1] == 1 :]
         trial = self._try(noise, trend, floors[0])
         for least in floors:
@@ -178,6 +177,23 @@ class Trials:
         if self.columns is not None:
             parts[0].event_shape, parts[0].columns = (1,), self.columns
         return parts[0]
+
+
+def _first_noise(column: np.ndarray) -> tuple[float, float]:
+    """
+    A low guess at the noise's variance and memory. White noise is safe to start from, but in a long
+    series whose noise is not, it makes for a slow first trial with thousands of changes.
+    """
+    # The largest moves are cut down to size, since they may be the changes.
+    moves, correlation = np.diff(column, prepend=column[0]) ** 2 / 2, 0.0
+    if len(column) > _LONG:
+        # Second differences ignore slopes. Their variances' ratio is about 1 plus the correlation.
+        near, far = (
+            np.median(np.abs(column[2 * k :] - 2 * column[k:-k] + column[: -2 * k])) for k in (1, 2)
+        )
+        correlation = np.clip((far / near) ** 2 - 1.2, 0, 0.8) if near else 0.0
+    variance = np.minimum(moves, 4 * np.quantile(moves, 0.9)).mean() / (1 - correlation)
+    return variance, (1 + correlation) / (1 - correlation)
 
 
 def _conjugate(

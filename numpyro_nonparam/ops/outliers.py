@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 # A running median of this many steps ignores up to three outliers, and follows a jump exactly.
 _WINDOW = 7
-_NEIGHBOURS, _PASSES = 21, 3
+_NEIGHBOURS, _RANK, _PASSES = 21, 7, 2
 _LIMIT, _LEEWAY = 4.5, 1.5
 
 
@@ -16,9 +16,14 @@ def _running_median(values: np.ndarray, window: int) -> np.ndarray:
 
 
 def _around(moves: np.ndarray) -> np.ndarray:
-    """For each step, the median of the moves before it or after it, whichever is larger."""
-    medians = _running_median(np.pad(moves, _NEIGHBOURS, "reflect"), _NEIGHBOURS)
-    return np.maximum(medians[:-_NEIGHBOURS], medians[_NEIGHBOURS:])
+    """
+    For each step, the standard deviation that the moves before it or after it suggest, whichever
+    is larger. An outlier makes two moves, so a rank below the median is used: the 8th of 21
+    absolute differences of a normal is about 2/3 of its standard deviation.
+    """
+    windows = sliding_window_view(np.pad(moves, _NEIGHBOURS, "reflect"), _NEIGHBOURS)
+    scales = 1.5 * np.sort(windows, axis=-1)[:, _RANK]
+    return np.maximum(scales[:-_NEIGHBOURS], scales[_NEIGHBOURS:])
 
 
 def _deviations(values: np.ndarray) -> np.ndarray:
@@ -66,11 +71,11 @@ def _is_near(values: np.ndarray) -> np.ndarray:
     # The peak of a smooth curve is no outlier, nor is a flicker in the last digit.
     finest = max(rounding_step(values) / 2, 1e-12 * np.median(np.abs(values)))
     floor = np.maximum(_around(np.abs(moves)) / 3, finest)
-    # Half of a normal's differences are within 0.954 standard deviations, and 3/4 within 1.627.
-    local, is_near = _around(spreads) / 0.954, np.ones(len(values), bool)
+    local, is_near = _around(spreads), np.ones(len(values), bool)
     for _ in range(_PASSES):
         # Outliers inflate the scale that they are judged by, so it is measured again without them.
         clean = spreads[is_near[1:] & is_near[:-1]]
+        # Three quarters of a normal's differences are within 1.627 standard deviations.
         scale = np.quantile(clean if len(clean) else spreads, 0.75) / 1.627
         scale = np.maximum(np.clip(scale, local / _LEEWAY, local * _LEEWAY), floor)
         is_near = deviations <= _LIMIT * scale

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+import jax
 import numpy as np
 
 from numpyro_nonparam.distributions.util import check_size
@@ -13,7 +14,7 @@ from numpyro_nonparam.engine.segments.design import Design
 from numpyro_nonparam.engine.segments.search import Solution
 from numpyro_nonparam.engine.segments.steps import Steps, Track, features_of
 from numpyro_nonparam.families.base import Family, Incomplete
-from numpyro_nonparam.ops.arrays import take
+from numpyro_nonparam.ops.arrays import Array, take
 from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.ops.series import Series, fill_forward, lagged
 from numpyro_nonparam.posterior.estimates import atom_columns, atom_draws
@@ -179,11 +180,12 @@ class SegmentSummary(SeriesSummary):
         others = self._statistics[self.labels] - np.reshape(weights * kept, (-1, 1)) * features
         return (steps.score(others + features) - steps.score(others) + log_base) * is_known
 
-    def draw_changes(self, num_samples: int, seed: int = 0) -> np.ndarray:
+    def draw_changes(self, rng_key: Array, num_samples: int = 1) -> np.ndarray:
         """Independent segmentations, as flags of shape ``(num_samples, steps)``."""
         shape = check_size("num_samples", num_samples), len(self.values)
         refuse_large("The draws", shape, 1, "Take fewer.")
-        draws, starts, _ = self._solution.segmentations.draw(np.random.default_rng(seed), shape[0])
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
+        draws, starts, _ = self._solution.segmentations.draw(rng, shape[0])
         flags = np.zeros(shape, bool)
         flags[draws, starts] = starts > 0
         return flags

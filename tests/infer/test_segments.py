@@ -77,7 +77,9 @@ def test_the_summary_and_the_guide_are_the_posterior():
     np.testing.assert_allclose(segments.num_segments_probs, exact.count_probs, atol=1e-5)
     assert segments.change_points.tolist() == exact.best.tolist()
     assert -post.losses[-1] == pytest.approx(exact.log_evidence, abs=1e-4)
-    np.testing.assert_allclose(segments.draw_changes(4000).mean(0), exact.change_probs, atol=0.03)
+    np.testing.assert_allclose(
+        segments.draw_changes(KEY, 4000).mean(0), exact.change_probs, atol=0.03
+    )
     # The model's own densities give the evidence, which checks them, the guide and its atoms.
     loss = jax.jit(lambda: Trace_ELBO(1000).loss(KEY, post.params, lines, post.guide, Y))()
     assert -loss == pytest.approx(exact.log_evidence, abs=0.06)

@@ -116,7 +116,11 @@ class Residuals:
             parts = own**2, own * before, before**2 - own**2 * ~follows
             now, cross, earlier = map(self._sum, parts)
             squares = now - 2 * rhos * cross + rhos**2 * earlier + counts * floor
-            pooled = squares.sum(axis=1) / max(counts.sum(), 1) * _quiet_share(squares, counts) ** (rhos[:, 0] < 1 / 3)
+            pooled = (
+                squares.sum(axis=1)
+                / max(counts.sum(), 1)
+                * _quiet_share(squares, counts) ** (rhos[:, 0] < 1 / 3)
+            )
             prior = _POOLED * pooled[:, None] + FINEST
             shapes = (_POOLED + counts) / 2
             fits = gammaln(shapes) + _POOLED / 2 * np.log(prior) - shapes * np.log(prior + squares)

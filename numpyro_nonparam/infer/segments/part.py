@@ -74,43 +74,36 @@ class SegmentPart(Part):
     def log_likelihood(self, shared: Shared, state: PartState) -> Array:
         return self._log_density(shared, state, self.reading.uses)
 
-    def _draw(self, rebuild: Any, shapes: Any, seed: Any, counts: Any, values: Any) -> Any:
+    def _draw(self, rebuild: Any, seed: Any, counts: Any, values: Any) -> Any:
         """The flags of the steps that start segments, and the posterior in force at each step."""
-        rng, solution, reading = (
-            np.random.default_rng(np.asarray(seed)),
-            self.solution,
-            self.reading,
-        )
-        inputs = rebuild(values)
+        solution, reading, inputs = self.solution, self.reading, rebuild(values)
+        rng = np.random.default_rng(np.asarray(seed))
         steps = reading.steps(inputs) if reading.parents else solution.steps
         if solution.is_complete and not reading.parents:
             changes = np.sort(solution.segmentations.draw(rng, 1)[1])[1:]
         else:
             changes = resample(rng, steps, inputs.hazard, np.flatnonzero(counts)[1:], self.offers)
-        flags = np.bincount(np.r_[0, changes], minlength=self.size)
-        drawn = flags, take(steps.posteriors(steps.statistics(changes)), flags.cumsum() - 1)
-        return jax.tree.map(lambda array, shape: array.astype(shape.dtype), drawn, shapes)
+        flags = np.bincount(np.r_[0, changes], minlength=self.size).astype(np.int32)
+        posteriors = steps.posteriors(steps.statistics(changes))
+        return flags, jax.tree.map(lambda leaf: _halves(leaf)[:, flags.cumsum() - 1], posteriors)
 
     def step(self, key: Array, shared: Shared, state: PartState, phase: Phase) -> Draw:
         run = self.model.evaluate(shared).run
         process, (seed_key, atom_key) = run.processes[self.name], jax.random.split(key)
         values, rebuild = split(self.reading.inputs(run))
-        shapes = (
-            jax.ShapeDtypeStruct((self.size,), np.int32),
-            jax.tree.map(
-                lambda leaf: jax.ShapeDtypeStruct(
-                    (self.size, *np.shape(leaf)), jnp.result_type(float)
-                ),
-                process.base_measure,
-            ),
+        shapes = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct((2, self.size, *np.shape(leaf)), np.float32),
+            process.base_measure,
         )
-        seed, draw = (
+        counts, halves = jax.pure_callback(
+            partial(self._draw, rebuild),
+            (jax.ShapeDtypeStruct((self.size,), np.int32), shapes),
             jax.random.bits(seed_key, (4,), np.uint32),
-            partial(self._draw, rebuild, shapes),
+            state.counts,
+            values,
+            vmap_method="sequential",
         )
-        counts, posteriors = jax.pure_callback(
-            draw, shapes, seed, state.counts, values, vmap_method="sequential"
-        )
+        posteriors = jax.tree.map(lambda pair: pair.sum(axis=0, dtype=float), halves)
         atoms = Held(process.family.atoms(posteriors), counts).sample(atom_key)
         state = PartState(counts.cumsum(dtype=np.int32) - 1, counts, atoms)
         log_density = self._log_density(shared, state, sorted(self.sites))
@@ -132,6 +125,12 @@ class SegmentPart(Part):
         summary.change_probs = changes.mean(axis=0, dtype=float)
         summary.num_segments_probs = np.bincount(1 + (changes > 0).sum(axis=1)) / len(changes)
         return Summarized(summary, lambda: arrays)
+
+
+def _halves(array: np.ndarray) -> np.ndarray:
+    """Two float32 arrays with this sum. A callback's thread cannot see a scoped ``enable_x64``."""
+    rounded = array.astype(np.float32)
+    return np.stack([rounded, array - rounded], dtype=np.float32, casting="same_kind")
 
 
 def _summary(reading: Reading, arrays: dict[str, Any]) -> SegmentSummary:
