@@ -1,10 +1,13 @@
-"""Enumeration of every segmentation of a short series, with evidence that SciPy computes."""
+"""For tests of change points: enumeration with evidence that SciPy computes, and short fits."""
 
 from itertools import pairwise, product
 
 import numpy as np
-from scipy import stats
+from scipy import signal, stats
 from scipy.special import betaln, logsumexp
+
+from numpyro_nonparam import models
+from tests.helpers import fit
 
 
 def regression_evidence(y, design, loc, precision, df, scale):
@@ -37,3 +40,16 @@ class Enumeration:
         self.change_probs = self.probs @ self.flags
         self.count_probs = np.bincount(counts + 1, self.probs)
         self.best = np.flatnonzero(self.flags[logs.argmax()])
+
+
+def segment(y, *x, **options):
+    return fit(models.change_points(y, *x, **options), y, *x)["segments"]
+
+
+def near(found, truth, margin=2):
+    return len(found) == len(truth) and np.all(np.abs(np.subtract(found, truth)) <= margin)
+
+
+def autoregressive(rng, steps, coefficient):
+    noise = signal.lfilter([1], [1, -coefficient], rng.normal(size=steps + 100))[100:]
+    return noise * np.sqrt(1 - coefficient**2)

@@ -77,7 +77,7 @@ class Trials:
         design, self.standard = Design(False, lags), self.units.standardize(values)
         is_known = design.earlier(values, np.ones(len(values), bool))[1]
         self.standard[~np.broadcast_to(is_known, len(values))] = np.nan
-        self.count = max(np.count_nonzero(~np.isnan(self.standard).all(axis=1)), 1)
+        self.count = max(int(np.sum(~np.isnan(self.standard).all(axis=1))), 1)
         self.input_units, self.covariates = Units(np.zeros(0), np.ones(0)), None
         if self.names:
             covariates = design.covariates(None, x, lagged(values, lags)[0] if lags else None)

@@ -63,13 +63,12 @@ def change_points(
 
     def model(y: Any = None, x: Any = None, *, num_steps: int | None = None) -> None:
         family, trend, lags, weight = remember("setting", chosen)
-        kept = True
-        if y is not None and is_robust:
-            y, kept = _screened(y, family)
         if num_steps is None or y is not None:
             num_steps = next((np.shape(a)[0] for a in (y, x) if a is not None), training_steps)
         segments = ChangePoints("segments", family, num_steps, trend=trend, lags=lags, **options)
-        series = segments.given(x)
+        series, kept = segments.given(x), True
+        if y is not None and is_robust:
+            y, kept = _screened(y, series.covariates, family)
         if y is not None and not isinstance(y, jax.core.Tracer):
             y = series.check(y, "y")
         with numpyro.plate("steps", num_steps), handlers.scale(scale=weight):
@@ -79,16 +78,15 @@ def change_points(
     return model
 
 
-def _screened(y: Any, family: families.Family) -> tuple[Array, Array]:
+def _screened(y: Any, x: Array, family: families.Family) -> tuple[Array, Array]:
     """The series in the family's shape, and which of its steps are not outliers."""
-    table: Array
-    if isinstance(y, jax.core.Tracer):
-        table, flags = y.reshape(len(y), -1), jax.ShapeDtypeStruct((len(y),), bool)
-        constant = jax.lax.stop_gradient(table)
-        kept = jax.pure_callback(is_ordinary, flags, constant, vmap_method="sequential")
+    is_traced = isinstance(y, jax.core.Tracer)
+    table = y.reshape(len(y), -1) if is_traced else read_series(y, "y", family.columns).values
+    if is_traced or isinstance(x, jax.core.Tracer):
+        flags, constants = jax.ShapeDtypeStruct((len(y),), bool), jax.lax.stop_gradient((table, x))
+        kept = jax.pure_callback(is_ordinary, flags, *constants, vmap_method="sequential")
     else:
-        table = read_series(y, "y", family.columns).values
-        kept = is_ordinary(table)
+        kept = is_ordinary(table, x)
     if table.shape[1] != family.size:
         raise ValueError(f"`y` has {table.shape[1]} columns, but the model expects {family.size}.")
     return table.reshape(len(table), *family.event_shape), kept
@@ -106,7 +104,7 @@ def _by_trials(y: Any, x: Any, trend: bool | None, lags: int | None) -> Setting:
             raise ValueError(f"`x` has {len(x)} rows, but there are {len(values)} steps.")
         x = x.reshape(len(x), -1)
         names = column_names(frame) or tuple(f"x{i}" for i in range(x.shape[1]))
-    values = np.where(is_ordinary(values)[:, None], values, np.nan)
+    values = np.where(is_ordinary(values, x)[:, None], values, np.nan)
     trials = partial(Trials, values, None if series.flat else columns, x, names)
     best = trials(lags or 0).choose((True, False) if trend is None else (bool(trend),))
     if lags is None and x is None and not trend and len(columns) == 1 and len(values) >= 80:

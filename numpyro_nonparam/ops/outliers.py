@@ -44,11 +44,13 @@ def rounding_step(values: np.ndarray) -> float:
     return float(np.quantile(np.diff(levels), 0.25, method="lower"))
 
 
-def is_ordinary(table: np.ndarray) -> np.ndarray:
+def is_ordinary(table: np.ndarray, covariates: np.ndarray | None = None) -> np.ndarray:
     """
     False at each step of a steps-by-columns array at which a cell is an outlier: over 4.5 standard
     deviations from the median around it, once the local slope is taken off. The standard deviation
     is the column's, unless the steps on both sides are clearly quieter, or on either side noisier.
+
+    :param covariates: steps at which one of these spikes are compared with each other too.
 
     >>> y = np.random.default_rng(0).normal(np.repeat([0.0, 10.0], 20))
     >>> y[5] = 10
@@ -56,14 +58,18 @@ def is_ordinary(table: np.ndarray) -> np.ndarray:
     array([5])
     """
     ordinary = np.ones(len(table), bool)
+    spikes = np.zeros((0, len(table)), bool)
+    if covariates is not None and len(table) >= _WINDOW:
+        columns = np.asarray(covariates, float).reshape(len(table), -1).T
+        spikes = np.array([_deviations(x) > 3 * _around(np.abs(np.diff(x))) for x in columns])
     for column in np.asarray(table, float).T:
         seen = np.flatnonzero(~np.isnan(column))
         if len(seen) >= _WINDOW:
-            ordinary[seen] &= _is_near(column[seen])
+            ordinary[seen] &= _is_near(column[seen], spikes[:, seen])
     return ordinary
 
 
-def _is_near(values: np.ndarray) -> np.ndarray:
+def _is_near(values: np.ndarray, spikes: np.ndarray) -> np.ndarray:
     moves = np.diff(values)
     slopes = _running_median(np.pad(moves, _NEIGHBOURS // 2, "reflect"), _NEIGHBOURS)
     spreads = np.abs(moves - slopes)
@@ -71,6 +77,8 @@ def _is_near(values: np.ndarray) -> np.ndarray:
     # The peak of a smooth curve is no outlier, nor is a flicker in the last digit.
     finest = max(rounding_step(values) / 2, 1e-12 * np.median(np.abs(values)))
     floor = np.maximum(_around(np.abs(moves)) / 3, finest)
+    for own in spikes[spikes.any(axis=1)]:
+        floor[own] = np.maximum(floor[own], np.quantile(deviations[own], 0.75, method="lower"))
     local, is_near = _around(spreads), np.ones(len(values), bool)
     for _ in range(_PASSES):
         # Outliers inflate the scale that they are judged by, so it is measured again without them.
