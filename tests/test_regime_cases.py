@@ -84,7 +84,7 @@ def test_units_change_nothing():
 
 
 def test_gaps():
-    y = np.c_[autoregressions(), levels()]
+    y = np.c_[autoregressions(0), levels(1)]
     y[np.random.default_rng(5).random(y.shape) < 0.1] = y[30:70] = np.nan
     found = regimes(y)
     assert_abac(found, within=3)
@@ -102,9 +102,17 @@ def test_a_list_of_series_shares_its_regimes():
 
 def test_rows_in_lists_are_one_series():
     y = np.c_[levels(), levels(1)]
-    assert_abac(regimes(y.tolist()))
+    post = fit(models.regimes(y.tolist()), y.tolist())
+    assert_abac(post["regimes"])
+    assert post.on(y[:2].tolist())["regimes"].labels.tolist() == [0, 0]
 
 
+def test_many_short_arrays_are_several_series():
+    found = regimes(list(levels().reshape(40, 10)))
+    assert found.num_regimes == 3 and found.num_segments == [1] * 40
+
+
+@pytest.mark.slow
 def test_dates_and_names_come_back():
     x, y = series.regressions()
     dates = pd.date_range("2020-01-01", periods=400)
@@ -121,6 +129,7 @@ def test_dates_and_names_come_back():
     np.testing.assert_array_equal(reordered.log_density, found.log_density)
 
 
+@pytest.mark.slow
 def test_forecasts_follow_the_autoregression_and_the_trend():
     rng, y = np.random.default_rng(0), [0.0]
     for _ in range(2000):

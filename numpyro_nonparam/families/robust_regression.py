@@ -37,7 +37,7 @@ class RobustRegression(HeavyTails, LinearRegression):
     def from_data(cls, x: Any, y: Any, *, tails: float = _TAILS) -> Self:
         """
         A prior for data like these, as in :meth:`LinearRegression.from_data`. With ``x=None`` there
-        is only the intercept.
+        is only the intercept, and no ``slope``.
         """
         family = cls.__new__(cls)
         none = Inputs(Units(np.zeros(0), np.ones(0)), (0,), None)
@@ -57,4 +57,4 @@ class RobustRegression(HeavyTails, LinearRegression):
     def _named(self, loc: Array, root: Array) -> dict[str, Array]:
         named = super()._named(loc, root)
         named["scale_matrix"] = named.pop("covariance")
-        return named
+        return {key: value for key, value in named.items() if self.inputs.size or key != "slope"}

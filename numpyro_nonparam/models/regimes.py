@@ -18,6 +18,9 @@ from numpyro_nonparam.ops.sequences import least_jump, positions_in, tame
 from numpyro_nonparam.ops.series import read_series
 from numpyro_nonparam.processes import HDPHMM, remember
 
+# Many equally long arrays that are shorter than this are rows.
+_SHORTEST_ARRAY = 10
+
 
 def regimes(
     y: Any, x: Any = None, *, lags: int | None = None, trend: bool | None = None, **options: Any
@@ -48,12 +51,15 @@ def regimes(
     """
     if lags is not None and (not isinstance(lags, numbers.Integral) or lags < 0):
         raise ValueError(f"`lags` must be a whole number, at least 0, or None; got {lags!r}.")
-    first = read_series(_listed(y)[0])
+    is_list = _is_list(y)
+    first = read_series(y[0], "y[0]") if is_list else read_series(y)
     shape = first.values.shape[1:] * (not first.flat)
     tables = _tables(y, first.columns, shape)
     lengths, least = list(map(len, tables)), least_jump(np.vstack(tables))
-    names = None if x is None else column_names(x[0] if _is_list(y) else x)
-    given = _covariates(x, _is_list(y), lengths, names)
+    names = (
+        None if x is None else column_names(x[0] if is_list and isinstance(x, list | tuple) else x)
+    )
+    given = _covariates(x, is_list, lengths, names)
     values = np.vstack([tame(table, least) for table in tables]).reshape(-1, *shape)
     design, family, stickiness = choose_design(values, positions_in(lengths), given, lags, trend)
     logging.getLogger("numpyro_nonparam").info("models.regimes chose %s", design)
@@ -70,7 +76,10 @@ def regimes(
         family, design, least, names, has_x, stickiness, steps = remember("regimes", constants)
         if (x is not None) != has_x:
             raise ValueError(f"The model was made with{'' if has_x else 'out'} covariates `x`.")
-        is_list, lengths = _is_list(y), [num_steps or (steps if x is None else len(x))]
+        is_list, lengths = (
+            _is_list(y, family.event_shape),
+            [num_steps or (steps if x is None else len(x))],
+        )
         if y is not None:
             tables = [
                 tame(table, least) for table in _tables(y, family.columns, family.event_shape)
@@ -89,27 +98,26 @@ def regimes(
     return model
 
 
-def _is_list(y: Any) -> bool:
+def _is_list(y: Any, shape: tuple[int, ...] | None = None) -> bool:
     """
-    Whether this is several series. Plain lists of numbers are rows of one series, if they are all
-    as long as each other and are more than they are long.
+    Whether this is several series, and not the rows of one.
+
+    :param shape: that of a step, once it is known.
     """
-    if not isinstance(y, list | tuple) or not y or not all(hasattr(own, "__len__") for own in y):
+    if not (isinstance(y, list | tuple) and y and all(np.ndim(own) for own in y)):
         return False
-    if isinstance(y[0], str):
-        return False
-    lengths = {len(own) for own in y}
-    return len(lengths) > 1 or len(y) <= len(y[0]) or np.ndim(y[0]) > 1 or hasattr(y[0], "iloc")
-
-
-def _listed(y: Any) -> list[Any]:
-    return list(y) if _is_list(y) else [y]
+    width = len(y[0])
+    if np.ndim(y[0]) > 1 or hasattr(y[0], "iloc") or any(len(own) != width for own in y):
+        return True
+    if shape is not None:
+        return shape != (width,)
+    return len(y) <= width or (hasattr(y[0], "shape") and width >= _SHORTEST_ARRAY)
 
 
 def _tables(y: Any, columns: Any, shape: tuple[int, ...]) -> list[Array]:
     """Each series, as steps by columns."""
-    tables, is_list = [], _is_list(y)
-    for i, own in enumerate(_listed(y)):
+    tables, is_list = [], _is_list(y, shape)
+    for i, own in enumerate(y if is_list else [y]):
         name = f"y[{i}]" if is_list else "y"
         if not isinstance(own, jax.core.Tracer):
             own = read_series(own, name, columns).values

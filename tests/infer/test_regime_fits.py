@@ -114,7 +114,8 @@ def test_sites_plates_and_lengths_are_the_same_sequences():
     np.testing.assert_array_equal(np.hstack(masked.labels)[:400], np.hstack(first["hmm"].labels))
 
 
-@pytest.mark.parametrize("component", [KNOWN, pytest.param(level, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("component", [KNOWN, level])
 def test_stock_svi_keeps_the_fit(component):
     y = levels()
     model = chain_of(component, truncation=6, row_concentration=dist.Gamma(2.0, 1.0))

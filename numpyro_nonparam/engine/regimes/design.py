@@ -15,7 +15,7 @@ from numpyro_nonparam.families.robust_regression import RobustRegression
 from numpyro_nonparam.ops.sequences import Design
 
 _ROUGH = Stopping(1e-3, 60)
-_TRIAL_STEPS, _TRIAL_STATES = 4000, 8
+_TRIAL_STEPS, _TRIAL_STATES = 4000, 16
 _MOST_LAGS = 2
 # A design with more covariates must raise the bound by this much; and a trend that leaves as many
 # changes as there were, by the second.
@@ -81,12 +81,12 @@ class _Designs:
         x = design.covariates(self.table, self.positions, self.x, self.start)
         return RobustRegression.from_data(x if x.size else None, self.y, tails=manner.tails), x
 
-    def fit(self, design: Design, manner: _Manner) -> _Trial:
+    def fit(self, design: Design, manner: _Manner, limit: int = _TRIAL_STATES) -> _Trial:
         family, x = self.family(design, manner)
         steps = Steps(family, family.encode(self.cells, x), self.scored, self.positions == 0)
         steps = steps.take(np.arange(len(steps))[self.index])
         chain = Chain(Concentrations(1.0, 1.0, manner.stickiness(steps.kept.sum())))
-        found = fit_chain(self.rng, steps, chain, _ROUGH, limit=_TRIAL_STATES, is_rough=True)
+        found = fit_chain(self.rng, steps, chain, _ROUGH, limit=limit, is_rough=True)
         return _Trial(design, found.state)
 
     def best(self, orders: list[int], trend: bool | None, manner: _Manner) -> _Trial:
@@ -122,9 +122,15 @@ def choose_design(
     orders = list(filter(is_affordable, range(_MOST_LAGS + 1))) if lags is None else [lags]
     designs = _Designs(y, positions, x, orders[-1])
     best, manner = designs.best(orders, trend, _USUAL), _USUAL
-    # States that flicker even when firmly held are taken to be real.
-    if best.flickers and not (firm := designs.best(orders, trend, _FIRM)).flickers:
-        best, manner = firm, _FIRM
+    if best.flickers and best.design.lags > orders[0]:
+        # Among more levels than a trial has states, lags win by taking the jumps for outliers.
+        roomy = designs.fit(Design(orders[0], bool(trend)), _USUAL, 4 * _TRIAL_STATES)
+        best = max(best, roomy, key=lambda trial: trial.state.bound)
+    if best.flickers:
+        # States that outlast a firm hold are taken to be real.
+        firm = designs.best(orders, trend, _FIRM)
+        if firm.state.size < best.state.size and not firm.flickers:
+            best, manner = firm, _FIRM
     return (
         best.design,
         designs.family(best.design, manner)[0],

@@ -16,6 +16,7 @@ from numpyro_nonparam.families.base import Family, Hyper
 _RUNS, _SPLIT_PASSES = 24, 5
 _MOST_SPLIT_STEPS = 20_000
 _MOST_VISITS = 64
+_BIRTH_RUNS, _BIRTHS = 96, 4
 
 
 class Move(NamedTuple):
@@ -119,20 +120,35 @@ class Proposer:
         return moves
 
     def births(self) -> list[Move]:
-        """A state for the stretch of each length whose density is least like its state's usual."""
-        state, steps, labels = self.state, self.steps, self.labels
-        evidence = state.smoothed.log_evidence * steps.kept
-        sizes = np.bincount(labels, steps.kept, state.size)
-        usual = np.bincount(labels, evidence, state.size) / np.maximum(sizes, 1)
-        running = np.cumsum(np.append(0, (evidence - usual[labels]) * steps.kept))
-        fee, moves = 2 * np.log(len(steps)), []
-        for width in 1, 3, 8, 20, 50:
-            if 2 * width <= len(steps):
-                first = np.abs(running[width:] - running[:-width]).argmax()
-                statistics = steps.totals(np.array([first, first + width]))
-                gain = self._evidence(statistics)[0] - evidence[first : first + width].sum()
-                moves.append(Move((), statistics, np.array([[width - 1.0]]), gain - fee))
-        return sorted(moves, key=lambda move: -move.gain)[:1]
+        """New states for stretches that would gain most by one, whatever states they lie in."""
+        steps, evidence = self.steps, self.state.smoothed.log_evidence * self.steps.kept
+        edges = np.unique(np.linspace(0, len(steps), _BIRTH_RUNS + 1).astype(int))
+        running = np.cumsum(
+            np.vstack([0 * self.state.statistics[0], runs := steps.totals(edges)]), 0
+        )
+        places = np.array([(a, a + w) for w in (2, 4, 8) for a in range(len(runs) + 1 - w)], int)
+        places, brief = places.reshape(-1, 2).T, self._surprises(evidence)
+        spans = np.hstack([edges[places], brief])
+        statistics = [running[places[1]] - running[places[0]], *map(steps.totals, brief.T)]
+        statistics, sums = np.vstack(statistics), np.append(0, np.cumsum(evidence))
+        gains = (
+            self._evidence(statistics) - sums[spans[1]] + sums[spans[0]] - 2 * np.log(len(steps))
+        )
+        moves, free = [], statistics[:, 0] > 0
+        while free.any() and len(moves) < _BIRTHS:
+            best = np.where(free, gains, -np.inf).argmax()
+            moves.append(Move((), statistics[[best]], statistics[[best], :1] - 1, gains[best]))
+            free &= (spans[1] <= spans[0, best]) | (spans[0] >= spans[1, best])
+        return moves
+
+    def _surprises(self, evidence: np.ndarray) -> np.ndarray:
+        """The ends of the stretch of each short length whose density is least like its state's."""
+        kept, labels, size = self.steps.kept, self.labels, self.state.size
+        usual = np.bincount(labels, evidence, size) / np.maximum(np.bincount(labels, kept, size), 1)
+        running = np.cumsum(np.append(0, (evidence - usual[labels]) * kept))
+        widths = np.array([width for width in (1, 3, 8, 20, 50) if width <= len(kept)])
+        firsts = np.array([np.abs(running[w:] - running[:-w]).argmax() for w in widths])
+        return np.stack([firsts, firsts + widths])
 
     def splits(self) -> list[Move]:
         """For each state, the best of a few two-state fits to its own steps."""

@@ -18,9 +18,12 @@ MOST_REGIMES = 200
 # A longer series starts from a fit to half as many of its steps, and passes over near misses.
 _SHORT = 16_000
 _RUNS, _SEEDS, _SEED_STEPS = 64, 16, 25
-_NEAR_MISSES, _TRIAL_PASSES = 2, 6
-_STARTS = 3
-_ROUGH_SPLITS = 3
+_NEAR_MISSES, _TRIAL_PASSES = 4, 6
+# A rough search looks for splits this often.
+_ROUGH_GROWTHS = 2
+# A state with many parameters keeps whatever steps it has fitted, so past this many states and
+# statistics, the search is made twice.
+_FEW_STATES, _FEW_STATISTICS = 3, 50
 
 
 class Result(NamedTuple):
@@ -48,8 +51,17 @@ def fit_chain(
     :param limit: how far past the truncation to look, to learn whether it binds.
     :param is_rough: whether to try only the moves that are cheap and promising.
     """
-    search = _Search(rng, Ascent(steps, replace(chain, truncation=None)), limit, stopping, is_rough)
-    state = search.run(search.seed())
+
+    def start() -> tuple[_Search, State]:
+        search = _Search(
+            rng, Ascent(steps, replace(chain, truncation=None)), limit, stopping, is_rough
+        )
+        return search, search.run(search.seed())
+
+    search, state = start()
+    is_large = state.size > _FEW_STATES and state.statistics.shape[1] > _FEW_STATISTICS
+    if is_large and search.is_short and not is_rough:
+        search, state = max((search, state), start(), key=lambda pair: pair[1].bound)
     listed = search.regimes(state)
     needed, cap = int(listed.sum()), chain.truncation
     if cap is None or state.size < cap:
@@ -74,30 +86,18 @@ class _Search:
         stopping: Stopping,
         is_rough: bool,
     ) -> None:
-        self.is_rough = is_rough
+        self.is_rough, self.growths = is_rough, _ROUGH_GROWTHS if is_rough else np.inf
         self.rng, self.ascent, self.limit, self.stopping = rng, ascent, limit, stopping
         self.progress, self.is_short = Progress(stopping), len(ascent.steps) <= _SHORT
 
     def seed(self) -> State:
-        """The best of a few rough searches; or the fit to a part of a long series."""
+        """Too many states, each made of similar runs; or the fit to a part of a long series."""
         steps, chain, rough = self.ascent.steps, self.ascent.chain, Stopping(1e-4, 200)
+        present = np.flatnonzero(steps.kept)
         if not self.is_short:
-            present = np.flatnonzero(steps.kept)
             part = steps.take(present[stretches(self.rng, len(present), _SHORT // 2)])
             state = fit_chain(self.rng, part, chain, rough, limit=self.limit).state
             return self.ascent.restart(state.statistics, state.counts, state.hyper, tune=True)
-        if self.is_rough:
-            return self._from_runs()
-        found: list[State] = []
-        # Few states are few ways to go wrong.
-        while not found or (len(found) < _STARTS and found[0].size > _ROUGH_SPLITS):
-            search = _Search(self.rng, self.ascent, self.limit, rough, True)
-            found.append(search.run(search.seed()))
-        return max(found, key=lambda state: state.bound)
-
-    def _from_runs(self) -> State:
-        """Too many states, each made of similar runs of steps."""
-        steps, present = self.ascent.steps, np.flatnonzero(self.ascent.steps.kept)
         count = int(np.clip(len(present) // _SEED_STEPS, 1, _RUNS))
         firsts = (np.arange(1, count) + self.rng.uniform(-0.5, 0.5)) * len(present) / count
         edges = np.r_[0, present[firsts.astype(int)], len(steps)]
@@ -105,7 +105,7 @@ class _Search:
         for _ in range(5):
             hyper = steps.family.tune(hyper, statistics)
         statistics = agglomerate(steps.family, hyper, statistics, min(_SEEDS, self.limit))
-        counts = self.ascent.chain.fit(np.diag(statistics[:, 0]), np.ones(len(statistics)))
+        counts = chain.fit(np.diag(statistics[:, 0]), np.ones(len(statistics)))
         return self.ascent.restart(statistics, counts, hyper, tune=True)
 
     def run(self, state: State) -> State:
@@ -155,10 +155,11 @@ class _Search:
     def _move(self, state: State, drift: float) -> State | None:
         proposer, room = Proposer(self.rng, self.ascent, state), self.limit - state.size
         kinds = [proposer.merges, proposer.transfers]
-        if room > 0 and not (self.is_rough and state.size > _ROUGH_SPLITS):
+        if room > 0 and self.growths > 0:
             kinds += [proposer.splits, proposer.births]
         near_misses = []
         for kind in kinds:
+            self.growths -= kind == proposer.splits
             moves = sorted(kind(), key=lambda move: -move.gain)
             hopeful = [move for move in moves if move.gain > 0]
             batch = compatible(hopeful, room)
@@ -166,7 +167,7 @@ class _Search:
                 if moved := self._try(state, drift, batch):
                     return moved
                 batch = batch[: len(batch) // 2]
-            for move in hopeful[: 1 + _NEAR_MISSES]:
+            for move in hopeful[:_NEAR_MISSES]:
                 if moved := self._try(state, drift, [move]):
                     return moved
             near_misses += moves[len(hopeful) :][:_NEAR_MISSES]
@@ -174,7 +175,7 @@ class _Search:
             return None
         # Estimates hold the other states and the hyperparameters still, so these may yet win.
         deletions = sorted(proposer.deletions(), key=lambda move: -move.gain)
-        for move in deletions[: 2 * _NEAR_MISSES] + near_misses * self.is_short:
+        for move in deletions[:_NEAR_MISSES] + near_misses * self.is_short:
             if (self.is_short or move.gain > 0) and (moved := self._try(state, drift, [move])):
                 return moved
         return None
