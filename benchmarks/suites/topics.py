@@ -7,7 +7,7 @@ Every system is scored by :func:`quality`, from its topics and its corpus-level 
 """
 
 import gzip
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +71,7 @@ def quality(training, held_out, topics, weights):
     )
 
 
-def ours(corpus, data):
+def ours(corpus, data, **options):
     import jax
 
     from numpyro_nonparam import StickVI, models
@@ -80,9 +80,18 @@ def ours(corpus, data):
 
     def run():
         model = models.topics(training)
-        return StickVI(model, progress_bar=False).run(jax.random.key(0), training)["topics"]
+        fitter = StickVI(model, progress_bar=False, **options)
+        return fitter.run(jax.random.key(0), training)["topics"]
 
     return run, lambda summary: quality(training, held_out, summary.topics, summary.weights)
+
+
+def from_size(size, data):
+    """The starting size is no option of the package's, so this overrides its search."""
+    from numpyro_nonparam.engine.topics.search import Search
+
+    Search.run = partialmethod(Search.run, start=size)
+    return ours("ap", data)
 
 
 def tomotopy(corpus, sweeps, data):
@@ -127,6 +136,10 @@ PROBLEMS = {
         f"tomotopy, tuned, {sweeps} sweeps": partial(tomotopy, corpus, sweeps),
         "gensim, 30 s": partial(gensim, corpus, 30),
         "StickVI": partial(ours, corpus),
+        "StickVI, stopped after 8 passes": partial(ours, corpus, max_steps=8),
     }
     for corpus, sweeps in [("ap", 600), ("20news", 200)]
+}
+PROBLEMS["ap-topics-starts"] = {
+    f"StickVI, from {size} topics": partial(from_size, size) for size in (16, 64, 400)
 }

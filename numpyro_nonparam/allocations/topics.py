@@ -10,6 +10,7 @@ from numpyro_nonparam.ops.arrays import Array, digamma, gammaln, namespace
 
 # A component's pull on a group is kept above this, so that its stick's logit fits in a float32.
 _LEAST_PULL = 1e-10
+_STIRLING = np.log(2 * np.pi) / 2
 
 
 def later_sums(values: Array) -> Array:
@@ -29,15 +30,6 @@ def log_shares(pulls: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.log(shapes / shapes.sum(axis=-1, keepdims=True))
 
 
-def expected_tables(counts: np.ndarray, pull: Array) -> np.ndarray:
-    r"""
-    The mean number of tables that :math:`n` customers fill, :math:`a (\psi(a + n) - \psi(a))`.
-    A count under one is the chance of one customer.
-    """
-    later = pull * (digamma(pull + np.maximum(counts, 1)) - digamma(pull + 1))
-    return np.minimum(counts, 1) + later
-
-
 def optimism(counts: np.ndarray, pull: Array) -> np.ndarray:
     r"""
     How much better a cell's items are predicted each from all the others than each from the earlier
@@ -52,13 +44,14 @@ def optimism(counts: np.ndarray, pull: Array) -> np.ndarray:
 def cell_sums(counts: np.ndarray, pulls: Array) -> np.ndarray:
     r"""
     For each column of expected counts ``(folds, rows, K)``, the number of tokens that join a table,
-    and the :func:`.optimism`.
+    and the :func:`optimism`. Under a pull :math:`a`, :math:`n` tokens fill
+    :math:`a (\psi(a + n) - \psi(a))` tables on average.
 
     Both depend on how a count :math:`n` varies, and not on its mean alone. Products across folds
     estimate :math:`E[n (n - 1)]`, and so the size of the cell that a token finds itself in. Between
     one and two, that size is the mean of those two.
     """
-    totals, pulls = counts.sum(axis=0), np.broadcast_to(pulls, counts.shape[-1])
+    totals, pulls = counts.sum(axis=0), np.full(counts.shape[-1], pulls, float)
     pairs, across = totals * totals, 1 - 1 / len(counts)
     pairs -= np.einsum("frk,frk->rk", counts, counts)
     places = np.flatnonzero(pairs > totals * across)
@@ -66,8 +59,12 @@ def cell_sums(counts: np.ndarray, pulls: Array) -> np.ndarray:
     sizes, own = 1 + pairs.take(places) / (tokens * across), pulls[columns]
     pairs.put(places, 0)
     twos = pairs.sum(axis=0) / across / 2
-    joined = tokens * (1 - expected_tables(sizes, own) / sizes)
-    excess = tokens * optimism(sizes, own) / sizes
+    # Every total is at least two, where Stirling's series is good to 1e-3 and many times faster.
+    total = np.add(own, sizes, dtype=float)
+    logs, inverse, cells = np.log(total), 1 / total, tokens / sizes
+    tables = 1 + own * (logs - inverse * (0.5 + inverse / 12) - digamma(pulls + 1)[columns])
+    rising = (total - 0.5) * logs - total + inverse / 12 - (gammaln(pulls) - _STIRLING)[columns]
+    joined, excess = tokens - cells * tables, tokens * np.log(total - 1) - cells * rising
     return np.stack(
         [
             twos / (1 + pulls) + np.bincount(columns, joined, len(pulls)),

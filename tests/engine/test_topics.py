@@ -1,7 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
 
-import itertools
-
 import numpy as np
 import pytest
 import scipy.sparse
@@ -13,7 +11,6 @@ from numpyro_nonparam.allocations.topics import (
     Franchise,
     Prior,
     cell_sums,
-    expected_tables,
     optimism,
 )
 from numpyro_nonparam.engine.progress import Stopping
@@ -44,10 +41,18 @@ def predictions(state, fold):
     return (shares / shares.sum(axis=1, keepdims=True))[:, None] * topics / topics.sum(axis=0)
 
 
-def test_tables_are_those_of_a_chinese_restaurant():
-    for pull, size in itertools.product([0.01, 1.0, 30.0], [0, 1, 2, 50]):
-        expected = np.sum(pull / (pull + np.arange(size)))
-        assert expected_tables(np.array(1.0 * size), pull) == pytest.approx(expected)
+def joining(size, pull):
+    """How many of a Chinese restaurant's customers are expected to join a table."""
+    return np.sum(np.arange(size) / (pull + np.arange(size)))
+
+
+@pytest.mark.parametrize("pull", [0.01, 1.0, 300.0])
+@pytest.mark.parametrize("size", [2, 3, 50, 10**5])
+def test_cell_sums_match_the_exact_formulas(size, pull):
+    # Two folds whose product says that the count is sure.
+    counts = (size + np.array([-1, 1]) * size**0.5).reshape(2, 1, 1) / 2
+    expected = joining(size, pull), optimism(size, pull)
+    np.testing.assert_allclose(cell_sums(counts, pull)[:, 0], expected, atol=1e-3)
 
 
 def test_optimism_is_leave_one_out_less_the_evidence():
@@ -64,7 +69,7 @@ def test_cell_sums_are_right_for_sure_counts_and_for_unlikely_ones(tokens, chanc
     rng, pull = np.random.default_rng(0), 0.5
     counts = chance * rng.multinomial(tokens, np.full(layout.FOLDS, 1 / layout.FOLDS), 5000)
     sizes = np.arange(tokens + 1.0)
-    terms = np.array([sizes - expected_tables(sizes, pull), optimism(sizes, pull)])
+    terms = np.array([[joining(n, pull) for n in sizes], optimism(sizes, pull)])
     np.testing.assert_allclose(
         cell_sums(counts.T[..., None], pull)[:, 0] / 5000,
         terms @ scipy.stats.binom.pmf(sizes, tokens, chance),
@@ -89,6 +94,7 @@ def test_a_pass_is_the_update_written_out(monkeypatch, threaded):
     if threaded:
         monkeypatch.setattr(layout, "_THREADED_CELLS", 2)
         monkeypatch.setattr(layout, "_ROWS", 16)
+        monkeypatch.setattr(layout, "_ENTRIES", 16)
     counts = corpus(BARS, 40, np.arange(40))
     data = prepared(counts)
     state = data.random_state(np.random.default_rng(0), 6)

@@ -2,6 +2,7 @@
 """Sparse counts, laid out so that work on them is batched products."""
 
 import os
+from collections import ChainMap
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -15,8 +16,9 @@ from numpyro_nonparam.ops import distributed
 T = TypeVar("T")
 
 FOLDS = 4
-# With a few hundred topics, this many rows of them fit in a core's cache.
-_ROWS = 768
+# The entries in a chunk, and the rows in a block. With a few hundred topics they stay in the cache,
+# and each NumPy call is long enough for threads seldom to wait for Python.
+_ENTRIES, _ROWS = 2048, 1024
 # A word's copies in one document are dealt to the folds in at most this many lots.
 _MOST_LOTS = 256
 # Work on fewer cells than this is over before another thread has woken.
@@ -28,12 +30,23 @@ def share(function: Callable[[T], object], items: list[T], cells: int) -> list:
     cores = min(os.cpu_count() or 1, len(items), cells // (_THREADED_CELLS // 2))
     if cores < 2:
         return [function(item) for item in items]
-    hands = spread(lambda first: [function(item) for item in items[first::cores]], range(cores))
-    return [hands[place % cores][place // cores] for place in range(len(items))]
+    # One task for each core, drawing from one queue, since a task for each item would cost more.
+    queue = iter(list(enumerate(items)))
+    hands = spread(lambda _: {place: function(item) for place, item in queue}, range(cores))
+    results = ChainMap(*hands)
+    return [results[place] for place in range(len(items))]
 
 
 def blocks(rows: int) -> list[slice]:
     return [slice(start, start + _ROWS) for start in range(0, rows, _ROWS)]
+
+
+def columns(table: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """``table[..., index]``, on every core."""
+    rows = table.reshape(-1, table.shape[-1])
+    result = np.empty((len(rows), len(index)), table.dtype)
+    share(lambda own: rows[own].take(index, 1, result[own], "clip"), blocks(len(rows)), result.size)
+    return result.reshape(*table.shape[:-1], len(index))
 
 
 class Chunk(NamedTuple):
@@ -58,7 +71,7 @@ class Bags:
         first = self.size = 0
         while first < len(order):
             steps = np.arange(entries[order[first]])
-            documents = order[first : (first := first + max(_ROWS // len(steps), 1))]
+            documents = order[first : (first := first + max(_ENTRIES // len(steps), 1))]
             is_real = steps < entries[documents, None]
             places = (counts.indptr[documents, None] + steps) * is_real
             values = (counts.data[places] * is_real).astype(np.float32)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_nonparam.allocations.topics import cell_sums, optimism
-from numpyro_nonparam.engine.topics.corpus import Bags, Chunk
+from numpyro_nonparam.engine.topics.corpus import Bags, Chunk, columns
 from numpyro_nonparam.engine.topics.passes import (
     Corpus,
     Factors,
@@ -19,7 +19,7 @@ from numpyro_nonparam.ops.distributed import total
 
 # Pricing a move costs about as much as two topics do in a pass, so only the likeliest are priced.
 _FEW_MERGES, _MOST_DELETIONS = 32, 24
-_HEIR_STEPS = 20
+_HEIR_STEPS, _MOST_HEIRS = 20, 6
 _POWER_STEPS = 4
 # A split discounts words with fewer tokens than about this, or it would only cut off one document.
 _RARE = 3.0
@@ -69,7 +69,7 @@ class Removals:
         for _ in range(_HEIR_STEPS):
             shares = shares * (counts / (chances @ shares) @ chances)
             shares *= shares > 1e-9 * shares.max()
-        shares *= shares > 0.02 * shares.max()
+        shares[np.argsort(shares)[:-_MOST_HEIRS]] = 0
         return shares / shares.sum()
 
     def compatible(self) -> list[Removal]:
@@ -106,7 +106,7 @@ class Removals:
         joint = totals[first] + totals[second] - self.corpus.num_words * smoothing
         stand_ins = factors.words @ (self.heirs * totals[deleted, None] / totals).T
         stand_ins -= factors.words[:, deleted]
-        left, right = factors.words.take(first, 1), factors.words.take(second, 1)
+        left, right = columns(factors.words, first), columns(factors.words, second)
 
         def gains(chunk: Chunk) -> np.ndarray:
             own = factors.documents.take(chunk.documents, 0)
@@ -180,13 +180,13 @@ def remove(state: State, moves: list[Removal]) -> State:
     kept = np.delete(np.arange(state.size), gone)
     heirs = np.stack([move.heirs[kept] for move in moves])
     heirs /= heirs.sum(axis=1, keepdims=True)
-    words, sizes = state.words.take(kept, -1), state.sizes[:, kept]
+    words, sizes = columns(state.words, kept), state.sizes[:, kept]
     # The next pass gives a deleted topic's words to whichever heirs suit them.
     for move, shares in zip(moves, heirs, strict=True):
         if move.is_merge:
             words[..., shares.argmax()] += state.words[..., move.topic]
             sizes[:, shares.argmax()] += state.sizes[:, move.topic]
-    documents = state.documents.take(kept, -1) + state.documents[..., gone] @ heirs
+    documents = columns(state.documents, kept) + state.documents[..., gone] @ heirs
     tables = state.tables[kept] + state.tables[gone] @ heirs
     return state._replace(
         words=words, documents=documents, sizes=sizes, tables=tables, score=-np.inf
@@ -252,6 +252,6 @@ def _divide(counts: np.ndarray, chosen: np.ndarray, portions: np.ndarray) -> np.
     size = counts.shape[-1]
     kept = np.ones((*portions.shape[:-1], size + len(chosen)), counts.dtype)
     kept[..., chosen], kept[..., size:] = 1 - portions, portions
-    divided = counts.take(np.append(np.arange(size), chosen), -1)
+    divided = columns(counts, np.append(np.arange(size), chosen))
     divided *= kept
     return divided

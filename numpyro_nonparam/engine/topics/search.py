@@ -27,7 +27,7 @@ _FEW = 48
 _NEAR = 5
 _UNPRUNED = -1
 # What counts as no gain for a token, in tolerances: with few topics, and with more.
-_SLACK_FEW, _SLACK_MANY = 30, 500
+_SLACK_FEW, _SLACK_MANY = 30, 800
 
 
 class Stage(NamedTuple):
@@ -121,11 +121,13 @@ class Search:
         return Stage(new if gain > 0 else old, splits, binds)
 
     def finish(self, stage: Stage) -> Stage:
-        """Pass until the score is still, and until the topics are all worth keeping."""
+        """Pass until the score is still, and then check a smaller model's topics again."""
         old, progress = stage.state, self.progress
         # Passes write in place, and the checkpoint holds these arrays.
         state = old._replace(words=old.words.copy(), documents=old.documents.copy())
-        state, binds = self._prune(self._passes(state, 1, most=progress.stopping.max_steps))
+        state, binds = self._passes(state, 1, most=progress.stopping.max_steps), False
+        if state.size <= 2 * _FEW:
+            state, binds = self._prune(state)
         progress.converged = old.size - state.size <= old.size // 20 and not progress.exhausted
         return Stage(state, 0, stage.binds or binds)
 
