@@ -89,6 +89,15 @@ def test_covariates_are_streamed_too(tmp_path):
         assert_same_fit(run(*arguments), expected)
 
 
+def test_a_streamed_posterior_plots_its_rows():
+    plots = pytest.importorskip("numpyro_nonparam.plots")
+    axes = pytest.importorskip("matplotlib.figure").Figure().subplots()
+    y = problems.four_blobs()[0]
+    post = fit(models.mixture(batched(y)), batched(y))
+    plots.clusters(post["mix"], ax=axes)
+    np.testing.assert_allclose(axes.collections[0].get_offsets(), y)
+
+
 def test_a_bad_value_is_named_by_its_place_in_the_stream():
     y = np.ones((50_000, 2))
     model = models.mixture(y, families.Poisson)
@@ -266,7 +275,8 @@ def test_a_checkpoint_serves_only_its_own_fit(tmp_path):
         return StickVI(model, progress_bar=False, checkpoint=path).run(key, y)
 
     interrupt(lambda: run(y), 4)
-    for other in lambda: run(y + 1e-3), lambda: run(y, jax.random.key(1)):
+    shuffled = np.random.default_rng(0).permuted(y, axis=0)  # each column keeps its values
+    for other in lambda: run(shuffled), lambda: run(y, jax.random.key(1)):
         with pytest.raises(ValueError, match="unfinished fit with other data"):
             other()
     run(y)

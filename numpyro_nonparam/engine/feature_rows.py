@@ -4,6 +4,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -74,7 +75,7 @@ class Statistics(NamedTuple):
                 np.pad(other.cross, ((0, 0), spare)),
             )
             other = other._replace(gram=gram, cross=cross, counts=np.pad(other.counts, spare))
-        return Statistics._make(a + sign * b for a, b in zip(self, other, strict=True))
+        return jax.tree.map(lambda a, b: a + sign * b, self, other)
 
     def select(self, features: np.ndarray) -> "Statistics":
         own = np.append(0, 1 + features)

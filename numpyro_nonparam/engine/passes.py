@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from scipy.sparse import issparse
 
 from numpyro_nonparam.engine.compiled import CompiledPass, Drawn
 from numpyro_nonparam.engine.devices import Devices
@@ -107,9 +108,10 @@ class Rows:
 
     @cached_property
     def sums(self) -> np.ndarray:
-        """Of each encoded column, without missing cells. They tell one data set from another."""
-        sums = self.x @ self.weights
-        return np.nan_to_num(self.x) @ self.weights if np.isnan(sums).any() else sums
+        """Of each encoded column, and of a wave across them all. They tell data sets apart."""
+        x = self.x if self.family.compiles(self.x) or issparse(self.x) else np.nan_to_num(self.x)
+        wave = np.cos(np.cos(np.arange(x.shape[0])) @ x + 1)
+        return np.append(x @ self.weights, wave @ self.weights)
 
     def sweep(self, natural: np.ndarray, log_weights: np.ndarray, typical: np.ndarray) -> Totals:
         """

@@ -39,9 +39,8 @@ class StreamedRows(Rows):
         return self._head.width
 
     def take(self, index: Any, weights: np.ndarray | float = 1.0) -> Rows:
-        order = np.argsort(index)
-        tables = [table.take(index[order]) for table in self.tables]
-        return self._encoded(tables, self.weights[index[order]]).take(np.argsort(order), weights)
+        tables = [table[index] for table in self.tables]
+        return self._encoded(tables, self.weights[index] * weights)
 
     def _pieces(self, size: int) -> Iterator[Callable[[], Rows]]:
         def read(start: int, readers: Any) -> Rows:

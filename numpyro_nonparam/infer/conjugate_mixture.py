@@ -278,6 +278,3 @@ def _on_grid(prior: Distribution, grid: Any) -> Any:
     transform = biject_to(prior.support)
     values = transform(grid)
     return values, prior.log_prob(values) + transform.log_abs_det_jacobian(grid, values)
-
-
-_quadrature = quadrature

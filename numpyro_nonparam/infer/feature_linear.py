@@ -67,7 +67,7 @@ class LinearFeatureBlock(Block):
 
     def _earlier(self, starts: dict[str, np.ndarray]) -> tuple[np.ndarray, Statistics]:
         """The centre and the statistics of the earlier rows."""
-        columns, size = self.form.num_columns, np.count_nonzero(starts[self.features.listed])
+        columns, size = self.form.num_columns, int(np.sum(starts[self.features.listed] > 0))
         found = starts[self.form.normals["loadings"]][0].size // len(starts[self.features.listed])
         if found != columns:
             raise ValueError(f"The earlier rows had {found} columns, but these have {columns}.")
@@ -111,7 +111,9 @@ class LinearFeatureBlock(Block):
         prior = np.array([np.arcsinh(table).sum() for table in (*tables, problem.priors.means)])
         distributed.agree(prior, f"prior of {self.features.name!r}")
         refuse_copies(len(self.rows), np.zeros(0), self.rows.head)
-        return prior, rows.share.total, rows.centre, (problem.table.values**2).sum(axis=0)
+        # A saved state has a value for each row, so their order matters.
+        wave = np.cos(np.arange(problem.num_rows)) @ problem.table.values
+        return prior, rows.share.total, rows.centre, wave
 
     def _own_probs(self, rows: FeatureRows, state: State, size: int) -> np.ndarray:
         """The chances of this process's rows, unless they are too many to hold."""

@@ -82,6 +82,15 @@ class Batches:
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(_NOT_LOADED)
 
+    def __getitem__(self, index: Any) -> Any:
+        """Read the rows at an array of positions."""
+        if not (isinstance(index, np.ndarray) and index.ndim == 1 and index.dtype.kind in "iu"):
+            raise TypeError(_NOT_LOADED)
+        if not len(index) or index.min() < 0 or index.max() >= len(self):
+            raise ValueError(f"Positions must lie from 0 to {len(self) - 1}; got {index}.")
+        distinct, inverse = np.unique(index, return_inverse=True)
+        return rows_at(self.take(distinct), inverse)
+
     def map(self, function: Callable[[Any], Any]) -> "Batches":
         """These rows, with a function applied to each piece as it is read. It must keep rows."""
         mapped = copy.copy(self)

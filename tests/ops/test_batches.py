@@ -49,8 +49,8 @@ def test_any_source_gives_the_same_rows(source):
     pieces = [dense(read()) for read in list(rows.pieces(30))]
     assert [len(piece) for piece in pieces] == [30, 30, 30, 10]
     np.testing.assert_array_equal(np.vstack(pieces), 2 * TABLE)
-    index = np.array([0, 32, 33, 99])
-    np.testing.assert_array_equal(dense(rows.take(index)), 2 * TABLE[index])
+    index = np.array([99, 0, 33, 32, 33])
+    np.testing.assert_array_equal(dense(rows[index]), 2 * TABLE[index])
 
 
 def test_sources_that_cannot_be_read_again_are_refused():
