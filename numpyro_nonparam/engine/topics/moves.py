@@ -42,8 +42,8 @@ class Removals:
 
     def __init__(self, corpus: Corpus, state: State) -> None:
         self.corpus, self.state, self.sizes = corpus, state, corpus.topic_sizes(state) + 1e-9
-        self.words, sizes = corpus.topic_words(state), self.sizes
-        roots = np.sqrt(self.words), np.sqrt(state.documents.sum(axis=0))
+        words, sizes = corpus.topic_words(state), self.sizes
+        roots = np.sqrt(words), np.sqrt(state.documents.sum(axis=0))
         overlaps = np.stack([roots[0].T @ roots[0], total(roots[1].T @ roots[1])])
         # Copies of a topic share their words, and pieces of one share their documents.
         apart = 1 - overlaps / np.sqrt(np.outer(sizes, sizes))
@@ -58,13 +58,13 @@ class Removals:
         self.first, self.second = np.where(is_swapped, pairs[::-1], pairs)
         distinct = sizes[topics] * apart[0, topics].min(axis=1)
         self.deleted = topics[np.argsort(distinct, kind="stable")[:_MOST_DELETIONS]]
-        self.heirs = np.stack([self._heirs(topic) for topic in self.deleted])
+        self.heirs = np.stack([self._heirs(words, topic) for topic in self.deleted])
 
-    def _heirs(self, topic: int) -> np.ndarray:
-        smoothing, counts = self.state.smoothing, self.words[:, topic]
+    def _heirs(self, words: np.ndarray, topic: int) -> np.ndarray:
+        smoothing, counts = self.state.smoothing, words[:, topic]
         typical = np.flatnonzero(counts >= min(0.5, counts.max()))
         totals = (self.sizes + self.corpus.num_words * smoothing).astype(np.float32)
-        chances = (self.words[typical] + np.float32(smoothing)) / totals
+        chances = (words[typical] + np.float32(smoothing)) / totals
         shares, counts = np.float32(1) * (np.arange(len(totals)) != topic), counts[typical] + 1e-9
         for _ in range(_HEIR_STEPS):
             shares = shares * (counts / (chances @ shares) @ chances)
@@ -194,10 +194,27 @@ def remove(state: State, moves: list[Removal]) -> State:
 
 
 def split(rng: np.random.Generator, corpus: Corpus, state: State, most: int) -> State:
+    """Cut the ``most`` least uniform topics in two. The newborn come last."""
+    chosen, sides, portions = _cuts(rng, corpus, state, most)
+    words, documents = (
+        _divide(state.words, chosen, portions),
+        _divide(state.documents, chosen, sides),
+    )
+    sizes = words.sum(axis=1, dtype=float)
+    born = sizes[:, state.size :].sum(axis=0) / (corpus.topic_sizes(state)[chosen] + 1e-9)
+    tables = np.maximum(_divide(state.tables, chosen, born), 1e-3)
+    return state._replace(
+        words=words, documents=documents, sizes=sizes, tables=tables, score=-np.inf
+    )
+
+
+def _cuts(rng: np.random.Generator, corpus: Corpus, state: State, most: int) -> tuple:
     """
-    Cut the ``most`` least uniform topics in two, each along the first axis of a correspondence
-    analysis of its own tokens. The tokens of topic ``k`` are the matrix ``documents[d, k] *
-    ratios[d, w] * words[w, k]``, so one product makes a power step for all topics.
+    The topics to cut, and the share of each document and of each word that they give up.
+
+    A cut crosses the first axis of a correspondence analysis of the topic's tokens. Those of topic
+    ``k`` are the matrix ``documents[d, k] * ratios[d, w] * words[w, k]``, so one product makes a
+    power step for all topics.
     """
     bags, factors = corpus.whole, corpus.factors(state, None)
     counts = np.zeros_like(factors.documents)
@@ -235,16 +252,7 @@ def split(rng: np.random.Generator, corpus: Corpus, state: State, most: int) -> 
     portions = np.clip((by_word(sides) + 0.25) / (frequencies + 0.5), 0, 1)
     flipped = np.einsum("wk,wk->k", portions - 0.5, factors.words) > 0
     sides, portions = (np.abs(flipped[chosen] - a[:, chosen]) for a in (sides, portions))
-    words, documents = (
-        _divide(state.words, chosen, portions),
-        _divide(state.documents, chosen, sides),
-    )
-    sizes = words.sum(axis=1, dtype=float)
-    born = sizes[:, state.size :].sum(axis=0) / (corpus.topic_sizes(state)[chosen] + 1e-9)
-    tables = np.maximum(_divide(state.tables, chosen, born), 1e-3)
-    return state._replace(
-        words=words, documents=documents, sizes=sizes, tables=tables, score=-np.inf
-    )
+    return chosen, sides, portions
 
 
 def _divide(counts: np.ndarray, chosen: np.ndarray, portions: np.ndarray) -> np.ndarray:

@@ -102,11 +102,7 @@ class Search:
 
     def round(self, stage: Stage) -> Stage:
         old = stage.state
-        new, first = split(self.rng, self.corpus, old, stage.splits), self.corpus.earlier
-        if new.concentration > 2 * first.concentration:
-            # Fused topics make documents look alike, and then the prior would keep them so.
-            new = self._passes(new._replace(concentration=first.concentration), _WARM_PASSES, False)
-        new, binds = self._prune(self._passes(new, 5))
+        new, binds = self._prune(self._split(old, stage.splits))
         growth, gain = new.size - old.size, new.score - old.score
         # After a large gain, what the earlier topics said of the cap no longer counts.
         is_leap = gain > 3 * self.price(new.size)
@@ -130,6 +126,13 @@ class Search:
             state, binds = self._prune(state)
         progress.converged = old.size - state.size <= old.size // 20 and not progress.exhausted
         return Stage(state, 0, stage.binds or binds)
+
+    def _split(self, state: State, most: int) -> State:
+        state, first = split(self.rng, self.corpus, state, most), self.corpus.earlier.concentration
+        if state.concentration > 2 * first:
+            # Fused topics make documents look alike, and then the prior would keep them so.
+            state = self._passes(state._replace(concentration=first), _WARM_PASSES, False)
+        return self._passes(state, 5)
 
     def _passes(self, state: State, least: int, learn: bool = True, most: int = 0) -> State:
         """Make ``least`` passes, and then more while they gain, up to ``most``."""
@@ -156,7 +159,8 @@ class Search:
                 break
             if not chosen:
                 chosen, binds = moves[: state.size - self.cap], True
-            state = self._passes(remove(state, chosen), 2)
+            state = remove(state, chosen)  # the larger arrays are freed before the passes
+            state = self._passes(state, 2)
             if _FEW < state.size <= self.cap and len(chosen) < state.size // 8:
                 break
         return state, binds
