@@ -119,3 +119,23 @@ for use in (lambda: package.plots, lambda: package.estimators, arviz):
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert all(f"numpyro-nonparam[{extra}]" in output for extra in ("plots", "sklearn", "arviz"))
+
+
+def test_top_words():
+    counts = RNG.multinomial(30, np.repeat([[0.6, 0.4, 0, 0], [0, 0, 0.3, 0.7]], [40, 20], axis=0))
+    post = fit(models.topics(counts), counts)
+    ax = drawn(plots.top_words, post, [*NAMES, "c", "d"], 2)
+    assert [text.get_text() for text in ax.texts] == [r" $\cost$, _b", " d, c"]
+    assert [text.get_text() for text in drawn(plots.top_words, post, n=1, topics=[1]).texts] == [
+        " 3"
+    ]
+
+
+@pytest.mark.parametrize("factory", [models.change_points, models.regimes])
+def test_a_series_is_drawn_on_its_dates(factory):
+    dates = pd.period_range("2020-01", periods=120, freq="M")
+    frame = pd.DataFrame({NAMES[0]: RNG.normal(np.repeat([0.0, 9.0], 60))}, dates)
+    ax = drawn(plots.segments, fit(factory(frame), frame))
+    _, before, after = ax.lines
+    assert after.get_xdata()[0] == pd.Timestamp("2025-01-01") and ax.get_ylabel() == NAMES[0]
+    assert np.mean(after.get_ydata()) - np.mean(before.get_ydata()) == pytest.approx(9, abs=0.6)
