@@ -85,6 +85,7 @@ class HDP(GroupRows):
                 f"`families.Gaussian.from_data(y)`; got {component!r}."
             )
         family = remember(f"{name}/family", component)
+        self.family, self.has_tokens = family, isinstance(family, Words)
         self.truncation = None if truncation is None else check_size("truncation", truncation)
         self.groups, index = _read_groups(groups)
         priors = {"concentration": concentration, "group_concentration": group_concentration}
@@ -110,7 +111,6 @@ class HDP(GroupRows):
             logits = numpyro.sample(f"{name}/group_sticks", sticks)
             self.log_proportions = log_stick_weights(logits)
             numpyro.deterministic(f"{name}/proportions", jnp.exp(self.log_proportions))
-        self.family, self.has_tokens = family, isinstance(family, Words)
         self.atoms = sample_family(self, name, plate)
         super().__init__(self, index, None)
 
