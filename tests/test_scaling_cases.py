@@ -12,7 +12,7 @@ from numpyro.infer import MCMC
 from sklearn.metrics import adjusted_rand_score
 
 from benchmarks import feature_problems, problems
-from numpyro_nonparam import CRPGibbs, DPMixture, Posterior, StickVI, families, models
+from numpyro_nonparam import Batches, CRPGibbs, DPMixture, Posterior, StickVI, families, models
 from numpyro_nonparam.truncation import TruncationWarning
 from tests.feature_helpers import assert_recovers, feature_model, known_noise
 from tests.helpers import fit, fit_svi, observing, three_normals_model
@@ -42,6 +42,14 @@ def test_a_mapped_file_is_never_held_whole(tmp_path):
         tracemalloc.stop()
     assert adjusted_rand_score(labels[::20], found[::20]) > 0.99
     assert peak < y.nbytes / 2
+
+
+@pytest.mark.parametrize("make", [models.mixture, models.latent_features])
+def test_a_model_of_two_billion_rows_is_read_without_them(make):
+    y = feature_problems.five_features()[0]
+    post = fit(make(y), y)
+    (name,) = post
+    assert post.on(Batches([y], num_rows=2 * 10**9))[name].atoms.keys() == post[name].atoms.keys()
 
 
 @pytest.mark.parametrize("form", ["small", "gaps", "sparse", "frame"])

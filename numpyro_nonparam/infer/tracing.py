@@ -207,7 +207,8 @@ def placeholder(site: Site) -> Any:
     support, shape = support_of(site), site["fn"].shape(site["kwargs"]["sample_shape"])
     if support is None or support.is_discrete:
         return np.zeros(shape, np.int32)
-    zeros = np.zeros(shape, jnp.result_type(float))
+    # Under a trace JAX's zeros take no memory, which matters for a site with a value for each row.
+    zeros = (jnp if math.prod(shape) > 2**20 else np).zeros(shape, jnp.result_type(float))
     is_real = getattr(support, "base_constraint", support) is constraints.real
     if is_real or constraints.is_dependent(support):
         return zeros
