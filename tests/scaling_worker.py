@@ -18,6 +18,7 @@ from numpyro_nonparam import AutoStickGuide, CRPGibbs, StickVI, alone, families,
 from numpyro_nonparam.engine.progress import Progress
 from tests.helpers import fit, three_normals_model
 from tests.scaling_helpers import batched
+from tests.topic_helpers import corpus
 
 
 def own(table):
@@ -104,6 +105,13 @@ def checkpointed(path, victim=-1, how="SIGKILL"):
     return report(
         StickVI(models.mixture(y), progress_bar=False, checkpoint=path).run(jax.random.key(0), y)
     )
+
+
+def topics(cut, path):
+    counts = corpus()[slice(int(cut), None) if RANK else slice(int(cut))]
+    fitter = StickVI(models.topics(counts), progress_bar=False, checkpoint=path)
+    post = fitter.run(jax.random.key(0), counts)
+    return {"loss": post.losses[-1], "topics": post["topics"].topics.tolist()}
 
 
 if __name__ == "__main__":

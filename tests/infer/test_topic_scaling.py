@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 from numpyro_nonparam import StickVI, models
-from tests.scaling_helpers import interrupt
+from tests.scaling_helpers import interrupt, launch, results
 from tests.topic_helpers import (
     DISJOINT,
     corpus,
     distances,
+    fit_topics,
 )
 
 KEY = jax.random.key(0)
@@ -42,3 +43,13 @@ def test_an_interrupted_fit_resumes_to_the_same_result(tmp_path, share):
     assert left < steps or share < 0.5
     np.testing.assert_array_equal(resumed.losses, whole.losses)
     np.testing.assert_array_equal(resumed["topics"].topics, whole["topics"].topics)
+
+
+@pytest.mark.slow
+def test_two_processes_reach_the_fit_of_one(tmp_path):
+    post = fit_topics(corpus())
+    # The second run finds the first one's checkpoint, and shares the documents out otherwise.
+    for cut in 100, 250:
+        for found in results(launch("topics", cut, tmp_path / "checkpoint", processes=2)):
+            np.testing.assert_allclose(found["topics"], post["topics"].topics, atol=1e-4)
+            np.testing.assert_allclose(found["loss"], post.losses[-1], rtol=1e-5)
