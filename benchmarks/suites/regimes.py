@@ -72,21 +72,14 @@ def peer_pass(steps, states, implementation, data):
 
     y, truth, centres = switching(steps, states)
     peer = GaussianHMM(states, "diag", n_iter=1, init_params="", implementation=implementation)
-    peer.startprob_, peer.transmat_ = (
-        np.full(states, 1 / states),
-        0.98 * np.eye(states) + 0.02 / states,
-    )
+    peer.startprob_ = np.full(states, 1 / states)
+    peer.transmat_ = 0.98 * np.eye(states) + 0.02 / states
     peer.means_, peer.covars_ = centres, np.ones_like(centres)
+    peer._init(y)
 
     def run():
         peer._do_mstep(peer._do_estep(y, None)[0])
 
-    peer.fit(y[:1000])
-    peer.means_, peer.covars_ = centres, np.ones_like(centres)
-    peer.startprob_, peer.transmat_ = (
-        np.full(states, 1 / states),
-        0.98 * np.eye(states) + 0.02 / states,
-    )
     return run, lambda _: share_wrong(truth, peer.predict(y))
 
 
@@ -101,7 +94,7 @@ def our_pass(steps, states, data):
     family = Gaussian.from_data(y, covariance="diagonal")
     x, chain = family.encode(y), Chain(Concentrations(1.0, 1.0, 50.0))
     ascent = Ascent(Steps(family, x, np.ones(steps, bool), np.arange(steps) == 0), chain)
-    statistics = np.eye(states)[:, truth[:5000]] @ family.features(x[:, :5000]).T
+    statistics = np.eye(states)[:, truth[::10]] @ family.features(x[:, ::10]).T
     counts = chain.fit(np.diag(statistics[:, 0]), np.ones(states))
     hyper = family.tune(family.initial_hyper(), statistics)
     with serial_blas():

@@ -11,7 +11,8 @@ from numpyro_nonparam.allocations.mixture import (
     log_marginal,
     log_mean_weights,
 )
-from numpyro_nonparam.ops.arrays import Array, digamma, gammaln, normalize
+from numpyro_nonparam.allocations.topics import Prior
+from numpyro_nonparam.ops.arrays import Array, digamma, gammaln
 
 # Far down the sticks the weights vanish, and the log of a Dirichlet draw would leave the floats.
 _LEAST_CONCENTRATION = 1e-6
@@ -57,15 +58,6 @@ class Counts(NamedTuple):
         return weights, np.exp(digamma(own.rows(weights) + self.moves) - digamma(totals))
 
 
-class Grid(NamedTuple):
-    """The values that a learned concentration may take, and the log prior mass of each."""
-
-    free: np.ndarray
-    """Evenly spaced points in unconstrained space."""
-    values: np.ndarray
-    log_prior: np.ndarray
-
-
 @dataclass(frozen=True)
 class Chain:
     r"""
@@ -81,12 +73,12 @@ class Chain:
     of its base. Only states in use are written out, and they take the sticks in order of size.
 
     :param start: the concentrations, or for those in ``grids`` where their search starts.
-    :param grids: the concentrations that are learned, each as the mode on its grid.
+    :param grids: the concentrations that are learned, each as its posterior mode.
     :param truncation: the number of states, of which the last takes all that is left.
     """
 
     start: Concentrations
-    grids: dict[str, Grid] = field(default_factory=dict)
+    grids: dict[str, Prior] = field(default_factory=dict)
     truncation: int | None = None
 
     def _sticks(self, concentration: Array, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -113,11 +105,9 @@ class Chain:
         counts = Counts(moves, firsts, draws, own, log_weights, 0.0)
         log_prior = 0.0
         for name, grid in self.grids.items():
-            best = self.conditional(counts, name).argmax()
-            own, log_prior = (
-                own._replace(**{name: grid.values[best]}),
-                log_prior + grid.log_prior[best],
-            )
+            value, free, _ = self.peak(counts, name)
+            own = own._replace(**{name: value})
+            log_prior += np.interp(free, grid.free, grid.log_mass)
             counts = counts._replace(concentrations=own)
         if "concentration" in self.grids:
             log_weights = self._by_size(expected_log_weights, own.concentration, draws)
@@ -139,13 +129,13 @@ class Chain:
         falls = gammaln(own.total + counts.moves.sum(axis=1)) - gammaln(own.total)
         return rises.sum(axis=-1) - falls.sum(axis=-1)
 
-    def conditional(self, counts: Counts, name: str) -> np.ndarray:
-        """The posterior of a learned concentration over its grid, given the others."""
-        _, values, log_prior = self.grids[name]
+    def peak(self, counts: Counts, name: str) -> np.ndarray:
+        """A learned concentration given the others, as :meth:`Prior.peak` gives it."""
+        grid = self.grids[name]
         if name == "concentration":
-            return normalize(log_prior + self._of_weights(counts, values))[0]
-        varied = counts.concentrations._replace(**{name: values})
-        return normalize(log_prior + self._of_rows(counts, varied))[0]
+            return grid.peak(self._of_weights(counts, grid.values))
+        varied = counts.concentrations._replace(**{name: grid.values})
+        return grid.peak(self._of_rows(counts, varied))
 
     def means(
         self, moves: np.ndarray, draws: np.ndarray, own: Concentrations

@@ -87,7 +87,8 @@ def regimes(
             lengths = list(map(len, tables))
             y = namespace(*tables).concatenate(tables).reshape(-1, *family.event_shape)
 
-        hmm = HDPHMM("regimes", family, **dict(stickiness=stickiness) | options)
+        settings: dict[str, Any] = {"stickiness": stickiness, **options}
+        hmm = HDPHMM("regimes", family, **settings)
         hmm = hmm.given(
             _covariates(x, is_list, lengths, names), lags=design.lags, trend=design.trend
         )

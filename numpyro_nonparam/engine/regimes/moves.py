@@ -129,12 +129,13 @@ class Proposer:
         places = np.array([(a, a + w) for w in (2, 4, 8) for a in range(len(runs) + 1 - w)], int)
         places, brief = places.reshape(-1, 2).T, self._surprises(evidence)
         spans = np.hstack([edges[places], brief])
-        statistics = [running[places[1]] - running[places[0]], *map(steps.totals, brief.T)]
-        statistics, sums = np.vstack(statistics), np.append(0, np.cumsum(evidence))
+        parts = [running[places[1]] - running[places[0]], *map(steps.totals, brief.T)]
+        statistics, sums = np.vstack(parts), np.append(0, np.cumsum(evidence))
         gains = (
             self._evidence(statistics) - sums[spans[1]] + sums[spans[0]] - 2 * np.log(len(steps))
         )
-        moves, free = [], statistics[:, 0] > 0
+        moves: list[Move] = []
+        free = statistics[:, 0] > 0
         while free.any() and len(moves) < _BIRTHS:
             best = np.where(free, gains, -np.inf).argmax()
             moves.append(Move((), statistics[[best]], statistics[[best], :1] - 1, gains[best]))

@@ -7,10 +7,11 @@ import numpy as np
 from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
-from numpyro_nonparam.allocations.chain import Chain, Concentrations, Counts, Grid
+from numpyro_nonparam.allocations.chain import Chain, Concentrations, Counts
+from numpyro_nonparam.allocations.topics import Prior
 from numpyro_nonparam.distributions.transition_rows import TransitionRows
 from numpyro_nonparam.infer import factors
-from numpyro_nonparam.infer.conjugate_mixture import quadrature, is_plain
+from numpyro_nonparam.infer.conjugate_mixture import is_plain, quadrature
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.regimes.sites import ChainSites
 from numpyro_nonparam.infer.uses import fingerprint, refuse_changed_units
@@ -79,8 +80,8 @@ class Transitions:
     def chain(self, truncation: int | None) -> Chain:
         """The prior. Its learned concentrations start at their modes."""
         tables = {key: quadrature(self._prior(key)) for key in self.learned}
-        grids = {key: Grid(*table) for key, table in tables.items()}
-        modes = {key: grid.values[grid.log_prior.argmax()] for key, grid in grids.items()}
+        grids = {key: Prior(*table) for key, table in tables.items()}
+        modes = {key: grid.values[grid.log_mass.argmax()] for key, grid in grids.items()}
         return Chain(self._fixed(modes), grids, truncation)
 
     def starts(
@@ -94,12 +95,7 @@ class Transitions:
             self.listed: listed @ slots,
             self.units: fingerprint(self.sites.process),
         }
-        for key, site in self.learned.items():
-            chances, grid = chain.conditional(counts, key), chain.grids[key].free
-            mean = chances @ grid
-            variance = chances @ (grid - mean) ** 2 + (grid[1] - grid[0]) ** 2 / 12
-            starts[site] = np.array([mean, np.sqrt(variance)])
-        return starts
+        return starts | {site: chain.peak(counts, key)[1:] for key, site in self.learned.items()}
 
     def posterior(self, fitted: dict[str, Fitted]) -> tuple[np.ndarray, ...]:
         """
