@@ -163,9 +163,14 @@ class ConjugatePart(ChainPart):
         )
         hyper = moves.update_hyper(keys[0], hyper, statistics)
         leading = franchise.restaurant.leading(keys[1], tables.draws, self.capacity)
-        statistics = of_leading(statistics, leading)
-        atoms = moves.draw_atoms(keys[2], hyper, statistics)
-        natural = natural_at(family, hyper, statistics, atoms)
+
+        def draw(own: tuple[Array, Array]) -> tuple[Array, Array]:
+            atom = moves.draw_atoms(own[0], hyper, own[1][None])
+            return atom[0], natural_at(family, hyper, own[1][None], atom)[0]
+
+        # One at a time: large batches of factorisations, run side by side, stall XLA on few cores.
+        each = jax.random.split(keys[2], self.capacity), of_leading(statistics, leading)
+        atoms, natural = lax.map(draw, each)
         terms = family.scorer(x)(natural)[0]
         terms = jnp.where(steps.kept, jnp.where(jnp.isnan(terms), -jnp.inf, terms), 0)
         path, sites, evidence = self._relabel(keys[3], franchise, leading, terms, (labels, tables))
