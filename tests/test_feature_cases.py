@@ -88,6 +88,26 @@ def test_constant_and_empty_columns_change_nothing():
     assert_recovers(features_of(y), Z, np.pad(LOADINGS, ((0, 0), (0, 3))))
 
 
+@pytest.mark.parametrize("noise", ["columns", "shared"])
+def test_copied_columns_add_no_features(noise):
+    y = np.column_stack([Y, Y[:, 0], 32 + 1.8 * Y[:, 1]])
+    y[::17, -1] = np.nan
+    summary = fit(models.latent_features(y, noise=noise), y)["features"]
+    assert summary.num_features == 5
+    np.testing.assert_allclose(summary.loadings[:, -2], summary.loadings[:, 0], atol=0.4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_outlying_cells_are_not_features(seed):
+    rng = np.random.default_rng(seed)
+    z = rng.random((500, 4)) < 0.3
+    z[:, -1] = np.arange(500) < 3  # a true feature, as rare as the outliers
+    y = z @ rng.normal(0, 3, (4, 20)) + 0.3 * rng.standard_t(3, (500, 20))
+    summary = fit(models.latent_features(y), y)["features"]
+    assert summary.num_features == 4
+    np.testing.assert_array_equal(summary.probs[:, -1] > 0.5, z[:, -1])
+
+
 def test_data_without_noise():
     assert_recovers(features_of(Z @ LOADINGS), Z, LOADINGS)
 

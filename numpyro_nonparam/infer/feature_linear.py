@@ -179,4 +179,5 @@ class LinearFeatureBlock(Block):
         return np.moveaxis(normals.reshape(2, size, *columns), 1, axis)
 
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
-        return self.features.summary(fitted, LinearScores(self.form, self.rows, fitted))
+        scores = LinearScores(self.form, self.rows, fitted)
+        return self.features.summary(fitted, scores, scores.order)

@@ -15,6 +15,9 @@ from numpyro_nonparam.infer.feature_form import LinearForm
 from numpyro_nonparam.ops.batches import Batches, joined_rows, loaded
 from numpyro_nonparam.ops.memory import refuse_large
 
+# A loading is clear at this many standard deviations. The others say what is rare.
+_CLEAR, _RARE, _FEW_ROWS = 4, 0.04, 4.5
+
 
 class LinearScores:
     """:param rows: the rows, less their known offset, with NaN in missing cells."""
@@ -22,12 +25,20 @@ class LinearScores:
     def __init__(self, form: LinearForm, rows: Batches, fitted: dict[str, Fitted]) -> None:
         self.form, self.rows, self.fitted, features = form, rows, fitted, form.sites
         features.check_shapes(fitted, [form.normals["loadings"]])
-        self.order = features.order(fitted)
-        self.log_odds = features.log_odds(fitted)[self.order]
-        self.mean, self.scale = (part[self.order] for part in self._normal("loadings"))
+        order, log_odds = features.order(fitted), features.log_odds(fitted)
+        mean, scale = self._normal("loadings")
+        self.order = order[~self._is_stray(mean[order], scale[order], expit(log_odds[order]))]
+        self.log_odds, self.mean, self.scale = (a[self.order] for a in (log_odds, mean, scale))
         self.intercept = np.zeros(form.num_columns)
         if "intercept" in form.normals:
             self.intercept = self._normal("intercept")[0][0]
+
+    def _is_stray(self, mean: np.ndarray, scale: np.ndarray, chances: np.ndarray) -> np.ndarray:
+        """Which features only soak up outlying cells, which normal noise cannot explain."""
+        columns = np.sum(np.abs(mean) > _CLEAR * scale, axis=1)
+        rows = np.median(1 / (scale**2 * self.precision), axis=1)
+        is_narrow = (columns <= 1) | ((rows < _FEW_ROWS) & (columns <= mean.shape[1] / 4))
+        return is_narrow & (chances < _RARE) & (mean.shape[1] > 1)
 
     def _normal(self, part: str) -> list[np.ndarray]:
         normal = normal_parameters(self.fitted[self.form.normals[part]])

@@ -126,13 +126,14 @@ class FeatureSites:
         ranks = fitted[self.listed].start
         return np.argsort(ranks[ranks > 0], kind="stable")
 
-    def summary(self, fitted: dict[str, Fitted], scores: FeatureScores) -> dict[str, Any]:
+    def summary(self, fitted: dict[str, Fitted], scores: FeatureScores, order: Any = None) -> dict[str, Any]:
+        """:param order: the features to list, if not all that are in use."""
         call, sticks = self.structure.call, np.array(normal_parameters(fitted[self.sticks]))
         tables = [
             a.head if isinstance(a, Batches) else a for a in (*call.args, *call.kwargs.values())
         ]
         columns = next(filter(None, map(column_names, tables)), None)
-        order = self.order(fitted)
+        order = self.order(fitted) if order is None else order
         chances = expit(self.log_odds(fitted))[order]
         return {self.name: FeatureSummary(chances, scores, sticks, columns, order)}
 

@@ -44,7 +44,7 @@ def tabulate(
     """
     :param samples: by chain and draw, as are ``slots`` and ``stats``.
     :param params: the values of the model's own ``param`` sites.
-    :param slots: for each IBP, where each of its summary's features lies, if not in order.
+    :param slots: for each IBP, where each of its summary's features lies, if that varies.
     """
     features, sites = feature_sites(structure), structure.run.sites
     for name in structure.samples.keys() & structure.shapes.keys() - {f.z for f in features}:
@@ -72,7 +72,8 @@ def tabulate(
         for own, proposal in zip(features, proposals, strict=True):
             readers = [name for name in observed if name in structure.readers(own.z)]
             terms = {name: term for name, term in terms.items() if name not in readers}
-            terms[readers[0]] = _sum_out(own, readers, run, *proposal, places.get(own.name))
+            slots = places.get(own.name, summaries[own.name]._order)
+            terms[readers[0]] = _sum_out(own, readers, run, *proposal, slots)
         return {name: whole.sites[name]["value"] for name in derived}, terms
 
     lead = jax.tree.leaves(samples)[0].shape[:2]
@@ -136,7 +137,6 @@ def _sum_out(
     Each row's log-likelihood with its features summed out, by importance sampling. Given its own
     features a row is fitted too well for leaving it out to be approximated.
     """
-    places = np.arange(z.shape[-1]) if places is None else places
 
     def log_joint(own: Any) -> Any:
         value = jnp.zeros((features.num_rows, features.size)).at[:, places].max(own)

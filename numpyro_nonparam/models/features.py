@@ -16,6 +16,10 @@ from numpyro_nonparam.ops.inputs import as_numbers, column_names, select_columns
 from numpyro_nonparam.ops.samples import sampled
 from numpyro_nonparam.processes import IBP, remember
 
+_COMPARED_ROWS, _BLOCK = 500, 512
+# Columns are copies if neither has more than this share of its variance to itself.
+_UNSHARED = 1e-6
+
 
 def latent_features(
     y: Any,
@@ -50,8 +54,12 @@ def latent_features(
         names, table = column_names(sample), _as_table(sample)
     training_rows, columns = np.shape(y)[0], table.shape[1]
     centre, spread, rounding, is_constant = np.array(list(map(_measure, table.T))).T
+    own_spread = spread
     if noise == "shared" and not is_constant.all():
         spread, rounding = (np.sqrt(np.mean(a[is_constant == 0] ** 2)) for a in (spread, rounding))
+    # A copy repeats its original's noise, which would pass for features. So it is given noise of its
+    # own full spread, and has next to no say.
+    rounding = np.where(_is_copy(table), own_spread, rounding)
     # A constant column is all intercept, and must not keep the others' from shrinking.
     origin, reach = centre * is_constant, np.hypot(spread, centre * (1 - is_constant))
     units = names, origin, reach, spread, rounding
@@ -98,6 +106,22 @@ def _as_table(y: Any, columns: int | None = None) -> np.ndarray:
         wanted = f"{columns} columns" if columns else "columns"
         raise ValueError(f"`y` has shape {table.shape}, but must be a table of rows by {wanted}.")
     return table.reshape(len(table), found)
+
+
+def _is_copy(table: np.ndarray) -> np.ndarray:
+    """Which columns repeat an earlier one, in any units, in the rows that hold both."""
+    table = table[:: -(-len(table) // _COMPARED_ROWS)]
+    seen = 1.0 * ~np.isnan(table)
+    x = np.nan_to_num(table - np.nansum(table, axis=0) / seen.sum(axis=0).clip(1))
+    x /= np.abs(x).max(axis=0).clip(1e-300)
+    copies = []
+    for end in range(_BLOCK, table.shape[1] + _BLOCK, _BLOCK):
+        a, b, in_a, in_b = x[:, end - _BLOCK : end].T, x[:, :end], seen[:, end - _BLOCK : end].T, seen[:, :end]
+        rows, sum_a, sum_b = in_a @ in_b, a @ in_b, in_a @ b
+        spreads = (rows * (a**2 @ in_b) - sum_a**2) * (rows * (in_a @ b**2) - sum_b**2)
+        is_same = (rows * (a @ b) - sum_a * sum_b) ** 2 > (1 - _UNSHARED) * spreads.clip(1e-6)
+        copies.append(np.tril(is_same & (rows >= 20), end - _BLOCK - 1).any(axis=1))
+    return np.concatenate(copies)
 
 
 def _measure(column: np.ndarray) -> tuple[float, float, float, bool]:

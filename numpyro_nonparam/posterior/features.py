@@ -29,7 +29,8 @@ class FeatureScores(Protocol):
 
 class FeatureSummary(Summary):
     """
-    The features of an :class:`~numpyro_nonparam.IBP` that are in use, most common first. Results
+    The features of an :class:`~numpyro_nonparam.IBP` that are in use, most common first, but
+    with the earlier ones leading after an update. Results
     for rows are computed when first read, from the fitted parameters and each row's own data.
 
     :ivar chances: each feature's chance of being on in a new row, of shape ``(num_features,)``.
@@ -47,7 +48,7 @@ class FeatureSummary(Summary):
         scores: FeatureScores,
         sticks: np.ndarray,
         columns: tuple[Any, ...] | None,
-        order: np.ndarray | slice = slice(None),
+        order: np.ndarray,
     ) -> None:
         """
         :param sticks: the posterior means and standard deviations of the sticks' logits.
@@ -90,8 +91,8 @@ class FeatureSummary(Summary):
 
     def table(self) -> Table:
         """Each feature's chance and loadings, with their intervals."""
-        loc, scale = self._sticks[:, : self.num_features]
-        logits = np.random.default_rng(0).normal(loc, scale, (1000, self.num_features))
+        loc, scale = self._sticks
+        logits = np.random.default_rng(0).normal(loc, scale, (1000, len(loc)))
         chances = Estimate.from_draws(np.cumprod(expit(logits), axis=1)[:, self._order])
         table: Table = {"chance": chances._replace(mean=self.chances)}
         if self.atoms:
