@@ -30,7 +30,7 @@ class DPGaussianMixture(DensityMixin, Estimator):
     :param n_components: a cap, or ``None``. With a cap the attributes have that many components, as
         in scikit-learn, and those that are not in use come last, with no weight.
     :param covariance_type: ``"full"``, ``"diag"`` or ``"spherical"``.
-    :param weight_concentration_prior: the concentration.
+    :param weight_concentration_prior: the concentration; by default 1.
     :param tol: as ``tolerance``, and ``max_iter`` as ``max_steps``, in ``StickVI``.
 
     >>> X = np.random.default_rng(0).normal(np.repeat([[-5.0], [5.0]], 50, axis=0))
@@ -45,7 +45,7 @@ class DPGaussianMixture(DensityMixin, Estimator):
         n_components: int | None = None,
         *,
         covariance_type: str = "full",
-        weight_concentration_prior: float = 1.0,
+        weight_concentration_prior: float | None = None,
         tol: float = 1e-6,
         max_iter: int = 5000,
         random_state: Any = None,
@@ -62,8 +62,12 @@ class DPGaussianMixture(DensityMixin, Estimator):
                 f"`covariance_type` must be one of {list(_FORMS)}; got {self.covariance_type!r}."
             )
         family = families.Gaussian.from_data(X, covariance=self.covariance_type)
-        concentration = self.weight_concentration_prior
-        return models.mixture(X, family, concentration=concentration, truncation=self.n_components)
+        options = {"concentration": self._concentration, "truncation": self.n_components}
+        return models.mixture(X, family, **options)
+
+    @property
+    def _concentration(self) -> float:
+        return 1.0 if self.weight_concentration_prior is None else self.weight_concentration_prior
 
     def _describe(self, summary: Any) -> None:
         used = self.n_components_ = summary.num_clusters
@@ -86,9 +90,9 @@ class DPGaussianMixture(DensityMixin, Estimator):
         roots = np.triu(np.linalg.inv(np.linalg.cholesky(self._matrices)).mT)
         self.precisions_cholesky_, self.precisions_ = form(roots), form(roots @ roots.mT)
         counts = self.mean_precision_ - self.mean_precision_prior_
-        self.weight_concentration_prior_ = self.weight_concentration_prior
+        self.weight_concentration_prior_ = self._concentration
         later = np.append(np.cumsum(counts[:0:-1])[::-1], 0)
-        self.weight_concentration_ = 1 + counts, self.weight_concentration_prior + later
+        self.weight_concentration_ = 1 + counts, self._concentration + later
 
     def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
         """Fit the model, and give each row's most probable cluster."""

@@ -2,8 +2,6 @@
 """The MCMC kernel for models that hold nonparametric processes."""
 
 import copy
-import hashlib
-import pickle
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +23,7 @@ from numpyro_nonparam.infer.sources import Sampled
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.batches import refuse_batches
+from numpyro_nonparam.ops.digests import digests
 from numpyro_nonparam.ops.distributed import refuse_shares
 from numpyro_nonparam.posterior import Posterior
 from numpyro_nonparam.posterior.diagnostics import diagnose
@@ -111,7 +110,7 @@ class CRPGibbs(MCMCKernel):
     def _read(self, args: Any, kwargs: Any, given: list[str], is_block: bool) -> None:
         """Chains that run one after another, and their summary, share what is read here."""
         _refuse_traced(args, kwargs)
-        self._data = _digests(args, kwargs)
+        self._data = digests(args, kwargs)
         digest = [self._data, given]
         if self._sampler is None or digest != self._digest:
             options = self._options._replace(may_grow=not is_block)
@@ -121,7 +120,7 @@ class CRPGibbs(MCMCKernel):
 
     def _refuse_other_data(self, args: Any, kwargs: Any) -> None:
         """A chain holds a label for each row that it began with, so it cannot go on with others."""
-        known, data = self._data, _digests(args, kwargs)
+        known, data = self._data, digests(args, kwargs)
         if known is not None and (
             len(known) != len(data)
             or any(isinstance(a, bytes) and a not in data.values() for a in known.values())
@@ -239,24 +238,10 @@ class CRPGibbs(MCMCKernel):
         return Posterior(
             source,
             {name: own.training for name, own in summarized.items()},
-            Arguments(args, kwargs),
+            Arguments(sampler.reported.call.args, sampler.reported.call.kwargs),
             converged=all(np.all(own.r_hat < _R_HAT) for own in diagnostics.values()),
             diagnostics=diagnostics,
         )
-
-
-def _digests(args: Any, kwargs: Any) -> dict[Any, Any]:
-    return {key: _digest(value) for key, value in [*enumerate(args), *kwargs.items()]}
-
-
-def _digest(argument: Any) -> Any:
-    """Equal only for arguments that hold the same values, even if one was changed in place."""
-    if isinstance(argument, np.ndarray | jax.Array) and argument.dtype.kind in "biuf":
-        argument = argument.shape, np.asarray(argument, float).tobytes()
-    try:
-        return hashlib.sha1(pickle.dumps(argument), usedforsecurity=False).digest()
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return object()
 
 
 def _refuse_traced(args: Any, kwargs: Any) -> None:

@@ -15,7 +15,8 @@ from numpyro_nonparam.infer.feature_form import LinearForm
 from numpyro_nonparam.ops.batches import Batches, joined_rows, loaded
 from numpyro_nonparam.ops.memory import refuse_large
 
-# A loading is clear at this many standard deviations. The others say what is rare.
+# A loading is clear at this many standard deviations, unless it is under a third of the clearest.
+# The others say what is rare.
 _CLEAR, _RARE, _FEW_ROWS = 4, 0.04, 4.5
 
 
@@ -35,7 +36,8 @@ class LinearScores:
 
     def _is_stray(self, mean: np.ndarray, scale: np.ndarray, chances: np.ndarray) -> np.ndarray:
         """Which features only soak up outlying cells, which normal noise cannot explain."""
-        columns = np.sum(np.abs(mean) > _CLEAR * scale, axis=1)
+        scores = np.abs(mean) / scale
+        columns = np.sum(scores > np.maximum(_CLEAR, scores.max(axis=1, keepdims=True) / 3), axis=1)
         rows = np.median(1 / (scale**2 * self.precision), axis=1)
         is_narrow = (columns <= 1) | ((rows < _FEW_ROWS) & (columns <= mean.shape[1] / 4))
         return is_narrow & (chances < _RARE) & (mean.shape[1] > 1)

@@ -2,7 +2,7 @@
 """What a file keeps of a model, to restore its constants and to tell it from any other model."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
@@ -11,11 +11,10 @@ import numpy as np
 from numpyro.primitives import Messenger
 
 from numpyro_nonparam.families import Family, Product
+from numpyro_nonparam.infer.probe import latent_value, made_up, outline, shape_of
 from numpyro_nonparam.infer.tracing import Call, execute, placeholder, site_log_prob
 from numpyro_nonparam.posterior.encoding import decode, encode, is_traced
 from numpyro_nonparam.processes.messages import announced_name
-
-_PROBE_ROWS = 8
 
 
 class WrongModel(ValueError):
@@ -29,7 +28,7 @@ def refuse_model(reason: str) -> NoReturn:
 class Identity(NamedTuple):
     """
     A model cannot be run without arguments, and a file holds no rows. So it is run on a probe: a
-    few rows of ones, in the shape of the arguments that it was fitted to.
+    few made-up rows, in the form of the arguments that it was fitted to.
     """
 
     processes: dict[str, tuple[str, int]]
@@ -44,11 +43,9 @@ class Identity(NamedTuple):
     def of(cls, call: Call) -> Self:
         recorder = _Recorder(call.model)
         jax.eval_shape(lambda: execute(call._replace(model=recorder), placeholder) and None)
-        arguments = [*call.args, *call.kwargs.values()]
-        rows = max([_shape(value)[0] for value in arguments if _shape(value)], default=0)
-        args = tuple(_stand_in(value, rows) for value in call.args)
-        kwargs = {key: _stand_in(value, rows) for key, value in call.kwargs.items()}
-        identity = cls(recorder.processes, recorder.constants, (args, kwargs), None)
+        identity = cls(
+            recorder.processes, recorder.constants, outline(call.args, call.kwargs), None
+        )
         try:
             return identity._replace(densities=identity._evaluate(_Restored(call.model, identity)))
         except Exception:  # any model may refuse made-up rows, in any way
@@ -56,7 +53,7 @@ class Identity(NamedTuple):
 
     def call(self, model: Callable[..., Any]) -> Call:
         """The model with the probe as its arguments."""
-        return Call(model, *_filled(self.probe))
+        return Call(model, *made_up(self.probe))
 
     def restore(self, model: Callable[..., Any]) -> Callable[..., Any]:
         """The model with the saved sizes and constants, or an error if it is another model."""
@@ -78,7 +75,7 @@ class Identity(NamedTuple):
         for name, (shape, density) in (self.densities or {}).items():
             # A site of another shape holds rows that are not arguments, and these may change.
             if found[name][0] == shape and not np.isclose(
-                found[name][1], density, rtol=1e-3, atol=1e-3, equal_nan=True
+                found[name][1], density, rtol=1e-4, atol=1e-3, equal_nan=True
             ):
                 refuse_model(
                     f"{name!r} has another distribution. If it is computed from the training data, "
@@ -90,44 +87,18 @@ class Identity(NamedTuple):
         call, shapes = self.call(model), {}
 
         def densities() -> dict[str, Any]:
-            sites = execute(call, placeholder).sites
+            sites = execute(call, latent_value).sites
             sites = {name: site for name, site in sites.items() if site["type"] == "sample"}
             shapes.update({name: tuple(np.shape(site["value"])) for name, site in sites.items()})
-            is_fixed = not any(map(_shape, [*call.args, *call.kwargs.values()]))
+            is_fixed = not any(map(shape_of, [*call.args, *call.kwargs.values()]))
             return {
                 name: 0.0 if is_fixed and site["is_observed"] else jnp.sum(site_log_prob(site))
                 for name, site in sites.items()
             }
 
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # ones may lie outside a support
+            warnings.simplefilter("ignore")  # the rows may lie outside a support
             return {name: (shapes[name], float(v)) for name, v in jax.jit(densities)().items()}
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    if isinstance(value, list | tuple):
-        return (len(value), *_shape(value[0])) if value else (0,)
-    return tuple(getattr(value, "shape", ()))
-
-
-def _stand_in(value: Any, rows: int) -> Any:
-    """The shape and type of an array; or a setting, such as a number of groups, as it is."""
-    if not (shape := _shape(value)):
-        return value if isinstance(value, bool | int | float | str) else None
-    if isinstance(value, list | tuple) and hasattr(value[0] if value else None, "shape"):
-        return [_stand_in(value[0], shape[1] if len(shape) > 1 else 0)] * min(shape[0], 2)
-    is_whole = getattr(getattr(value, "dtype", None), "kind", "f") in "iu"
-    length = min(rows, _PROBE_ROWS) if shape[0] == rows else shape[0]
-    return {"shape": (length, *shape[1:]), "is_whole": is_whole}
-
-
-def _filled(probe: Any) -> Any:
-    def fill(value: Any) -> Any:
-        if isinstance(value, dict):
-            return np.ones(value["shape"], int if value["is_whole"] else float)
-        return list(map(fill, value)) if isinstance(value, list) else value
-
-    return tuple(map(fill, probe[0])), {key: fill(value) for key, value in probe[1].items()}
 
 
 class _Recorder(Messenger):
@@ -174,26 +145,29 @@ class _Restored(Messenger):
 
         saved = decode(self.identity.constants[name], find)
         ours, theirs = list(_parts(own)), list(_parts(saved))
-        if len(ours) != len(theirs) or not all(map(_are_alike, ours, theirs)):
+        is_alike = len(ours) == len(theirs) and all(map(_are_alike, ours, theirs))
+        if not is_alike or (isinstance(own, Family) and not _are_akin(own, saved)):
             refuse_model(f"{name!r} holds {_text(ours)}, and the file has {_text(theirs)}")
         return saved
 
 
-def _parts(constants: Any) -> Iterator[Any]:
+def _parts(constants: Any) -> list[Any]:
+    """Those whose shapes must agree: the families if there are any, and otherwise the arrays."""
     leaves = jax.tree.leaves(constants, is_leaf=lambda node: isinstance(node, Family))
-    return (leaf for leaf in leaves if isinstance(leaf, Family) or np.ndim(leaf))
+    return [leaf for leaf in leaves if isinstance(leaf, Family)] or list(filter(np.ndim, leaves))
 
 
 def _are_alike(a: Any, b: Any) -> bool:
     if not (isinstance(a, Family) and isinstance(b, Family)):
         return getattr(a, "shape", None) == getattr(b, "shape", None)
-    # Which columns of a frame are counts is guessed from its rows, so a product matches any class.
+    is_named = a.columns and b.columns
+    return a.event_shape == b.event_shape and not (is_named and {*a.columns} != {*b.columns})  # type: ignore[misc]
+
+
+def _are_akin(a: Family, b: Any) -> bool:
+    """Which columns of a frame are counts is guessed from its rows, so a product matches any."""
     classes = {type(a).__name__, type(b).__name__}
-    return (
-        (len(classes) == 1 or Product.__name__ in classes)
-        and a.event_shape == b.event_shape
-        and (not (a.columns and b.columns) or set(a.columns) == set(b.columns))
-    )
+    return len(classes) == 1 or Product.__name__ in classes
 
 
 def _text(parts: list[Any]) -> str:

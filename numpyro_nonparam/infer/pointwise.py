@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """From draws of the latent sites to every site's draws and each row's log-likelihood, by name."""
 
+import copy
 import math
 from typing import Any
 
@@ -9,16 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from numpyro.distributions import Unit
+from numpyro.primitives import Messenger
 from scipy.special import xlogy
 
+from numpyro_nonparam.families import Family, Product
+from numpyro_nonparam.families.real import RealFamily
+from numpyro_nonparam.infer.axis_names import AxisNames, plates_of
 from numpyro_nonparam.infer.crp_model import Shared, Values, evaluate
 from numpyro_nonparam.infer.feature_sites import FeatureSites, vector_sites
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, Site, unwrap
-from numpyro_nonparam.ops.inputs import column_names
 from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.ops.special import logsumexp
 from numpyro_nonparam.posterior.source import Draws
+from numpyro_nonparam.processes import HDP, ChangePoints
+from numpyro_nonparam.processes.conditional import Grouped
 from numpyro_nonparam.processes.ibp import Buffet
 
 _BATCH_CELLS = 2**17
@@ -31,6 +37,37 @@ def feature_sites(structure: Structure) -> list[FeatureSites]:
         for name, process in structure.run.processes.items()
         if isinstance(process, Buffet) and vector_sites(structure, name)
     ]
+
+
+def local_site(structure: Structure) -> str | None:
+    """A latent site, other than an IBP's, whose values belong to particular rows or groups."""
+    for name, process in structure.run.processes.items():
+        if isinstance(process, HDP | ChangePoints):
+            return name
+    sites, summed = structure.samples, {features.z for features in feature_sites(structure)}
+    rows = {next(iter(plates_of(site)), None) for site in sites.values() if site["is_observed"]}
+    latents = sorted(sites.keys() & structure.shapes.keys() - summed)
+    return next((name for name in latents if rows & plates_of(sites[name]).keys()), None)
+
+
+class Unrounded(Messenger):
+    """
+    A model whose families give densities. On rounded data they otherwise give a lower bound, which
+    suits the fit but would count against them in a comparison.
+    """
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "constants" and isinstance(msg["constants"], Family):
+            msg["constants"] = _unrounded(msg["constants"])
+
+
+def _unrounded(family: Any) -> Family:
+    family = copy.copy(family)
+    if isinstance(family, Product):
+        family.parts = tuple(map(_unrounded, family.parts))
+    elif isinstance(family, RealFamily):
+        family.noise = 0 * family.noise
+    return family
 
 
 def tabulate(
@@ -60,7 +97,7 @@ def tabulate(
     derived = [
         name
         for name, site in sites.items()
-        if site["type"] == "deterministic" and not local & _plates(site).keys()
+        if site["type"] == "deterministic" and not local & plates_of(site).keys()
     ]
 
     def score(draw: Values, places: Values) -> tuple[Values, Values]:
@@ -85,7 +122,7 @@ def tabulate(
     results = jax.jit(lambda xs: jax.lax.map(lambda x: score(*x), xs, batch_size=batch))(flat)
     values, terms = jax.tree.map(lambda a: np.asarray(a).reshape(*lead, *a.shape[1:]), results)
 
-    names, given = _Names(structure, summaries), structure.data_run(observed).sites
+    names, given = AxisNames(structure), structure.data_run(observed).sites
     groups = {"posterior": samples | values, "log_likelihood": terms, "sample_stats": stats}
     groups["observed_data"] = {
         name: np.asarray(given[name]["value"])
@@ -117,11 +154,9 @@ def _drop_masked(draws: Draws, name: str) -> None:
 
 
 def _log_prob(site: Site) -> Any:
-    return site["fn"].log_prob(site["value"])
-
-
-def _plates(site: Site) -> dict[str, Any]:
-    return {frame.name: frame for frame in sorted(site["cond_indep_stack"], key=lambda f: f.dim)}
+    """By row; or by group, if rows share labels and so must be left out together."""
+    terms, fn = site["fn"].log_prob(site["value"]), unwrap(site["fn"])
+    return fn.sum_by_group(terms) if isinstance(fn, Grouped) else terms
 
 
 def _propose(probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -142,44 +177,10 @@ def _sum_out(
         value = jnp.zeros((features.num_rows, features.size)).at[:, places].max(own)
         sites = run(**{features.z: value.reshape(features.shape)}).sites
         terms = (
-            jnp.moveaxis(_log_prob(sites[name]), _plates(sites[name])[features.plate].dim, 0)
+            jnp.moveaxis(_log_prob(sites[name]), plates_of(sites[name])[features.plate].dim, 0)
             for name in [features.z, *readers]
-            if features.plate in _plates(sites[name])
+            if features.plate in plates_of(sites[name])
         )
         return sum(term.reshape(features.num_rows, -1).sum(axis=1) for term in terms)
 
     return logsumexp((jax.vmap(log_joint)(z) - log_chances).T) - np.log(len(z))
-
-
-class _Names:
-    """Names an axis after the first of a site's plates, or the data's columns, that fits it."""
-
-    def __init__(self, structure: Structure, summaries: dict[str, Any]) -> None:
-        call, self.sites, self.summaries = structure.call, structure.run.sites, summaries
-        self.frames = [a for a in [*call.args, *call.kwargs.values()] if hasattr(a, "iloc")]
-        families = [
-            getattr(process, "family", None) for process in structure.run.processes.values()
-        ]
-        named = [getattr(f, "columns", None) for f in families] + [*map(column_names, self.frames)]
-        self.columns = list(map(str, next(filter(None, named), ())))
-        self.coords: dict[str, Any] = {}
-
-    def of(self, name: str, shape: tuple[int, ...]) -> list[str]:
-        site = self.sites.get(name, {"cond_indep_stack": []})
-        options = {plate: frame.size for plate, frame in _plates(site).items()}
-        process, _, own = name.rpartition("/")
-        if own in ("weights", "counts") and (plate := f"{process}/components") in self.sites:
-            options[plate] = self.sites[plate]["args"][0]
-        if self.columns and own not in ("sticks", "atoms"):
-            options |= dict.fromkeys(("columns", "columns_bis"), len(self.columns))
-        dims = []
-        for axis, size in enumerate(shape):
-            dim = next((dim for dim in options if options[dim] == size), f"{name}_dim_{axis}")
-            options.pop(dim, None)
-            indexes = [f.index for f in self.frames if len(f) == size and f.index.is_unique]
-            if dim in ("columns", "columns_bis") and len(self.columns) == size:
-                self.coords[dim] = self.columns
-            elif site.get("is_observed") and axis == 0 and indexes and indexes[0].nlevels == 1:
-                self.coords[dim] = np.asarray(indexes[0])
-            dims.append(dim)
-        return dims

@@ -15,9 +15,10 @@ from numpyro_nonparam.infer.factors import Fitted
 from numpyro_nonparam.infer.identity import Identity, refuse_model
 from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.plan import Plan
-from numpyro_nonparam.infer.pointwise import feature_sites, tabulate
+from numpyro_nonparam.infer.pointwise import Unrounded, feature_sites, local_site, tabulate
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Call
+from numpyro_nonparam.ops.digests import digests
 from numpyro_nonparam.posterior.encoding import decode, encode
 from numpyro_nonparam.posterior.source import Arguments, Draws, Source
 
@@ -29,6 +30,10 @@ class _OfModel(Source):
 
     def state(self) -> dict[str, Any]:
         origin = self.origin
+        if type(origin) is Call:
+            self.summaries(
+                Arguments(origin.args, origin.kwargs)
+            )  # refuses a prior that has changed
         identity = (
             Identity.of(origin._replace(model=self.model)) if type(origin) is Call else origin
         )
@@ -38,6 +43,17 @@ class _OfModel(Source):
     def restore(cls, state: dict[str, Any], model: Callable[..., Any]) -> Self:
         identity = Identity(**state["model"])
         return cls._from_fit(identity.restore(model), identity, **decode(state["fit"]))
+
+    def _read_for_draws(self, arguments: Arguments) -> Structure:
+        structure, origin = Structure(Unrounded(self.model), *arguments), self.origin
+        if (site := local_site(structure)) and not (
+            type(origin) is Call and _are_same(origin, arguments)
+        ):
+            raise ValueError(
+                f"{site!r} describes the training rows, so only the fit itself has draws of it. "
+                "To score these rows, use their summary's `log_density`."
+            )
+        return structure
 
     @abstractmethod
     def _fit(self) -> dict[str, Any]: ...
@@ -87,7 +103,7 @@ class Variational(_OfModel):
     def draws(
         self, arguments: Arguments, summaries: dict[str, Any], rng_key: Any, num_samples: int
     ) -> Draws:
-        structure, params = Structure(self.model, *arguments), dict(self.params)
+        structure, params = self._read_for_draws(arguments), dict(self.params)
         local = [features.z for features in feature_sites(structure)]
         for site in local:
             params |= dict.fromkeys(self.guide._names(site), np.zeros(structure.shapes[site].shape))
@@ -156,7 +172,7 @@ class Sampled(_OfModel):
     def draws(
         self, arguments: Arguments, summaries: dict[str, Any], rng_key: Any, num_samples: int
     ) -> Draws:
-        structure = Structure(self.model, *arguments)
+        structure = self._read_for_draws(arguments)
         slots = {
             features.name: nearest_slots(features, self.samples, summaries[features.name].loadings)
             for features in feature_sites(structure)
@@ -169,3 +185,8 @@ class Sampled(_OfModel):
     @classmethod
     def _from_fit(cls, model: Callable[..., Any], origin: Identity, **fit: Any) -> Self:
         return cls(model, fit["samples"], fit["stats"], lambda: fit["condensed"], origin)
+
+
+def _are_same(call: Call, arguments: Arguments) -> bool:
+    is_fitted = call.args is arguments.args and call.kwargs is arguments.kwargs
+    return is_fitted or digests(call.args, call.kwargs) == digests(*arguments)

@@ -36,6 +36,7 @@ def write_arrays(path: PathLike, tree: Any, meta: dict[str, Any]) -> None:
 
     header = json.dumps({"meta": meta, "tree": outline(tree)})
     path = Path(path).resolve()
+    path.parent.stat()  # an error should name the missing folder, not the draft
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with draft.open("xb") as file:

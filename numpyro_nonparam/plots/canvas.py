@@ -51,8 +51,10 @@ def colours(count: int) -> np.ndarray:
 
 
 def legend(ax: Any, *entries: Any, **style: Any) -> None:
-    """Above the axes, where it hides nothing."""
-    place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0, "ncols": 10}
+    """In a strip of its own along the top, where it hides nothing."""
+    low, high = ax.get_ylim()
+    ax.set_ylim(low, high + 0.1 * (high - low))
+    place = {"loc": "upper left", "borderaxespad": 0, "ncols": 10}
     spacing = {"columnspacing": 0.8, "handletextpad": 0.3, "handlelength": 1, "fontsize": "small"}
     ax.legend(*entries, frameon=False, **place, **spacing, **style)
 

@@ -44,6 +44,10 @@ def density(summary: Any, column: Any = 0, *, prob: float = INTERVAL, ax: Any = 
     :param prob: the band's posterior probability at each point.
     """
     summary = summary_of(summary, "density_band", _ADVICE)
+    if summary._observed.covariates is not None:
+        raise ValueError(
+            "This density depends on covariates. Use `plots.clusters`, or `predictive(x)`."
+        )
     table, _, names = _table(summary, _MOST_BINNED)
     place = place_of(column, names, table.shape[1])
     if table.shape[1] > 1 and summary.family is None:

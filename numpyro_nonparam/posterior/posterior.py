@@ -85,8 +85,8 @@ class Posterior(Mapping[str, Any]):
 
     def save(self, path: PathLike) -> None:
         """
-        Write the posterior to one file, whole or not at all. The file holds no pickle, and none of
-        the training rows.
+        Write the posterior to one file, whole or not at all. The file holds no pickle, and no table
+        of the training rows.
         """
         write_arrays(path, *self._contents())
 

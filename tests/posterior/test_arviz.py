@@ -107,3 +107,32 @@ def test_features_are_summed_out_of_the_log_likelihood(method):
     assert np.abs(found - expected).mean() < 0.15
     assert np.abs(summary.log_density - expected).mean() < 0.15
     assert post.on(FEATURES[:7]).to_arviz(num_samples=5).log_likelihood["y"].shape[-1] == 7
+
+
+def test_rounding_does_not_count_against_a_family():
+    y = np.round(RNG.normal(size=500))
+    post = fit(models.mixture(y), y)
+    terms = post.to_arviz(num_samples=50).log_likelihood["y"]
+    assert float(terms.mean()) == pytest.approx(post["mix"].log_density.mean(), abs=0.01)
+
+
+def test_groups_are_left_out_whole():
+    family, subjects = families.Gaussian.from_data(VALUES), np.arange(120) // 6
+
+    def model(y):
+        mix = DPMixture("mix", family)
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", mix.grouped(subjects), obs=y)
+
+    post = fit(model, VALUES)
+    terms = post.to_arviz(num_samples=200).log_likelihood["y"]
+    assert terms.dims == ("chain", "draw", "groups")
+    np.testing.assert_allclose(terms.mean(["chain", "draw"]), post["mix"].log_density, atol=0.5)
+
+
+def test_a_series_own_segments_do_not_score_another(tmp_path):
+    y = pd.Series(VALUES, pd.period_range("2020-01", periods=120, freq="M"))
+    post = fit(models.change_points(y), y)
+    assert post.on(y).to_arviz(num_samples=4).log_likelihood["steps"].dtype.kind == "M"
+    with pytest.raises(ValueError, match="describes the training rows"):
+        post.on(y * -1).to_arviz()

@@ -168,7 +168,7 @@ def test_gates_and_remembered_constants_under_svi_with_another_guide(tmp_path):
         (models.latent_features(Y), "the file has the DPMixture 'mix'"),
         (models.mixture(Y[:, :1]), r"Gaussian\(\(1,\)\)"),
         (models.mixture(Y, families.StudentT), "StudentT"),
-        (models.mixture(Y, concentration=5.0), "'mix/sticks' has another distribution"),
+        (models.mixture(Y, concentration=2.0), "'mix/sticks' has another distribution"),
         (models.mixture(Y, concentration=dist.Gamma(1, 1)), "has the site 'mix/concentration'"),
         (lambda x, y: None, "the same arguments"),
         (lambda y: None, "lacks the site"),
@@ -193,10 +193,48 @@ def test_another_likelihood_at_the_same_sites_is_refused(tmp_path):
         Posterior.load(tmp_path / "post", observing(lambda: DPMixture("mix", wider, truncation=4)))
 
 
+def test_a_forgotten_constant_is_refused(tmp_path):
+    def make(training):
+        def line():
+            slope = numpyro.sample("slope", dist.Normal(0.0, 3.0))
+            return lambda x: dist.Normal(slope * x, 0.3)
+
+        def model(frame):
+            mix = DPMixture("mix", line, truncation=3)
+            with numpyro.plate("rows", len(frame)):
+                numpyro.sample("y", mix.given(frame["x"] - training["x"].mean()), obs=frame["y"])
+
+        return model
+
+    frame = pd.DataFrame({"x": VALUES, "y": RNG.normal(2 * VALUES, 0.3)})
+    fit(make(frame), frame).save(tmp_path / "post")
+    assert Posterior.load(tmp_path / "post", make(frame))["mix"].num_clusters == 1
+    with pytest.raises(ValueError, match="through `remember`"):
+        Posterior.load(tmp_path / "post", make(frame[:5]))
+
+
+def test_a_prior_that_changed_after_the_fit_is_not_saved(tmp_path):
+    family = families.Gaussian.from_data(Y)
+    post = fit(observing(lambda: DPMixture("mix", family)), Y)
+    family = families.Gaussian.from_data(NEW)
+    with pytest.raises(ValueError, match="not the one that was fitted"):
+        post.save(tmp_path / "post")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_choice_that_the_rows_made_is_restored(tmp_path):
+    post, line = fit(models.change_points(VALUES), VALUES), RNG.normal(np.arange(60.0))
+    assert type(models.change_points(line).family) is not type(post.model.family)
+    post.save(tmp_path / "post")
+    loaded = Posterior.load(tmp_path / "post", models.change_points(line))
+    assert_same(post["segments"], loaded.on(VALUES)["segments"], "change_probs")
+
+
 def test_a_model_that_refuses_made_up_rows_is_checked_by_on(tmp_path):
     inner = models.mixture(Y)
 
     def model(frame):
+        assert len(frame) > 20
         inner(frame[["a", "b"]])
 
     def extended(frame):
