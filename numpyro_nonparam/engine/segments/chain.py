@@ -67,7 +67,9 @@ def forward(steps: Steps, nodes: np.ndarray, log_widths: np.ndarray, log_odds: f
         for row in range(1, len(own)):
             statistics[row] += statistics[row - 1]
         scores = np.full(is_open.shape, -np.inf)
-        scores[is_open] = steps.score(statistics[is_open])
+        # The open segments are scored twice over too, for the pruning.
+        scored = steps.score(np.concatenate([statistics[is_open], 2 * statistics[-1]]))
+        scores[is_open], repeated = np.split(scored, [-len(starts)])
 
         entering = opened[earlier] + scores[:, :old]
         peak = entering.max(axis=1)
@@ -78,22 +80,23 @@ def forward(steps: Steps, nodes: np.ndarray, log_widths: np.ndarray, log_odds: f
         opened[own] = totals + opening[own]
         blocks.append(Block(earlier, own, scores + opened[starts] - totals[:, None]))
 
-        kept = _still_possible(steps, statistics[-1], opened[starts] - totals[-1] - log_odds)
+        leads = opened[starts] - totals[-1] - log_odds
+        kept = _still_possible(leads + repeated - scores[-1], statistics.shape[-1])
         earlier, carried = starts[kept], statistics[-1, kept]
     return Chain(nodes, log_widths, log_odds, blocks, totals[-1])
 
 
-def _still_possible(steps: Steps, statistics: np.ndarray, leads: np.ndarray) -> np.ndarray:
+def _still_possible(bounds: np.ndarray, size: int) -> np.ndarray:
     """
     The starts that may yet matter. Later steps can favour an open segment over a fresh one only
     by what it has learned about its parameters, so it is credited with that.
 
-    :param leads: each start's log weight before its segment, less that of a fresh start.
+    :param bounds: each start's log weight, less that of a fresh start, if its segment's steps are
+        predicted by their own posterior. That is within a nat per parameter of their best fit.
+    :param size: the number of statistics.
     """
-    natural = steps.family.natural(steps.posteriors(statistics))
-    bounds = leads + (natural * statistics).sum(axis=-1)
     bounds[-1] = np.inf
-    kept = np.flatnonzero(bounds > -_SLACK - statistics.shape[-1] / 2)
+    kept = np.flatnonzero(bounds > -_SLACK - size / 2)
     if len(kept) > _MOST_STARTS:
         kept = np.sort(np.argsort(-bounds)[:_MOST_STARTS])
     return kept
