@@ -43,6 +43,7 @@ NO_CHANGE = {
     "skew": lambda rng: rng.lognormal(size=300),
     "rare events": lambda rng: rng.poisson(0.2, 300),
     "season": lambda rng: 3 * np.sin(np.arange(240) * np.pi / 6) + rng.normal(size=240),
+    "intermittent": lambda rng: rng.exponential(size=300) * (rng.random(300) < 0.3),
 }
 
 
@@ -95,6 +96,42 @@ def test_changes(case):
         found = segment(make(np.random.default_rng(seed)))
         assert near(found.change_points, range(every, steps, every))
         assert np.bincount(found.labels).sum() == steps
+
+
+@pytest.mark.parametrize("shift", [0, 8])
+def test_a_slow_season_is_not_cut_into_lines(shift):
+    steps = np.arange(1200)
+    mean = 3 * np.sin(steps * 2 * np.pi / 100.7) + shift * (steps >= 530)
+    found = segment(np.random.default_rng(0).normal(mean))
+    assert near(found.change_points, [530] if shift else [])
+
+
+def test_regular_small_jumps_are_not_taken_for_a_season():
+    y = np.random.default_rng(0).normal(2.5 * (np.arange(480) // 40 % 2))
+    assert near(segment(y).change_points, range(40, 480, 40), 10)
+
+
+def test_many_levels_in_a_long_series_stay_levels():
+    rng = np.random.default_rng(0)
+    levels = rng.normal(0, 8, 100)
+    found = segment(rng.normal(np.repeat(levels, 50)))
+    assert "slope" not in found.atoms
+    clear = 50 * (1 + np.flatnonzero(np.abs(np.diff(levels)) > 1.4))
+    assert np.abs(clear[:, None] - found.change_points).min(axis=1).max() <= 5
+
+
+def test_outliers_that_crowd_together_make_no_segment():
+    y = np.random.default_rng(0).normal(size=200)
+    y[[100, 101, 103, 104, 106]] += 10
+    found = segment(y)
+    assert found.num_segments == 1
+    assert found.outliers.tolist() == [100, 101, 103, 104, 106]
+
+
+def test_a_machine_that_is_often_off_keeps_its_small_changes():
+    levels = np.repeat([0, 100, 0, 100, 106, 0], 40)
+    y = np.random.default_rng(0).normal(levels, levels > 0)
+    assert near(segment(y).change_points, range(40, 240, 40))
 
 
 def test_units_do_not_matter():
@@ -152,6 +189,8 @@ def test_the_shortest_series(y):
         ([[1, np.nan], [2, np.nan]], {}, "Column 1 of `y` is all missing"),
         ([1, 2, 3], {"x": [1, 2]}, "`x` has 2 rows, but there are 3 steps"),
         ([1, 2, 3], {"lags": -1}, "`lags` must be"),
+        ([1, 2, 3], {"trend": "no"}, "`trend` must be"),
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), {}, "must have different names"),
         ([1, 2, 3], {"hazard": 2}, "`hazard` must be"),
         ([1, 2.5, 3], {"family": families.Poisson}, "counts must be whole"),
         ([1, 2, 3], {"family": families.Poisson, "trend": True}, "need a LinearRegression"),

@@ -15,36 +15,45 @@ import numpy as np
 from numpyro_nonparam.engine.segments.design import Design
 from numpyro_nonparam.engine.segments.residuals import FINEST, Noise, Residuals
 from numpyro_nonparam.engine.segments.search import ROUGH, solve
+from numpyro_nonparam.engine.segments.seasons import strongest_period, waves
 from numpyro_nonparam.engine.segments.steps import Steps, Track
-from numpyro_nonparam.families import Family, Gaussian, LinearRegression, Product
+from numpyro_nonparam.families import Family
 from numpyro_nonparam.families.inputs import Inputs
 from numpyro_nonparam.families.units import Units
-from numpyro_nonparam.ops.arrays import take
+from numpyro_nonparam.models.change_prior import Column, Covariate, Prior
 from numpyro_nonparam.ops.outliers import rounding_step
 from numpyro_nonparam.ops.series import lagged
 
-# The prior, in units of a column's variance: of a segment's level, of its rise over a typical
-# segment's length, and of a covariate's effect.
-_LEVEL, _RISE, _EFFECT = 2.0, 16.0, 2.0
-# The noise's prior counts as this many steps. Its variance rises with the autocorrelation, up to
-# this share, since the closer fit of a shorter line to a smooth curve is no evidence of a change.
-_DF, _COARSEST = 2.0, 0.1
+# The prior, in units of a column's variance: of a segment's rise over a typical segment's length,
+# and of a covariate's effect.
+_RISE, _EFFECT = 16.0, 2.0
+# The noise's prior variance rises with the autocorrelation, up to this share, since the closer fit
+# of a shorter line to a smooth curve is no evidence of a change.
+_COARSEST = 0.1
 # Each trial lets the series count as at least this many independent steps. The first is for
 # several columns, where a change in one must pay for new coefficients in all.
 _EFFECTIVE_STEPS = (200, 100, 50, 20)
 _MOST_ROUNDS, _SETTLED = 8, 0.15
-# Past this length, levels are tried only if they beat lines on the lines' own segments.
-_LONG = 2000
+# Past this length, levels are tried only if, on the lines' own segments, they come within this many
+# nats a segment of the lines. They need not win there, since a line can straddle a small jump.
+_LONG, _ALLOWANCE = 2000, 3.0
+# A season has at least this many cycles, and each counts as at most this many independent steps.
+# Segments that mostly meet with a jump of this many standard deviations do not follow one.
+_FEWEST_CYCLES, _STEPS_A_CYCLE, _SHARP = 4, 8, 3.5
 # An autoregression's coefficient changes if segments of this many steps differ by this much in it.
 _FEWEST_STEPS, _DISTINCT = 40, 0.5
 
 
 class Setting(NamedTuple):
-    family: Family
+    prior: Prior | Family
     trend: bool
     lags: int
     weight: float
     """The power to which the likelihood is raised."""
+
+    @property
+    def family(self) -> Family:
+        return self.prior if isinstance(self.prior, Family) else self.prior.family()
 
 
 class _Trial(NamedTuple):
@@ -86,16 +95,45 @@ class Trials:
 
     def choose(self, trends: tuple[bool, ...]) -> _Trial:
         """:param trends: the kinds of segment to try: lines, levels or both, in that order."""
+        best = self._best(trends)
+        return self._seasonal(best, trends) or best
+
+    def _best(self, trends: tuple[bool, ...]) -> _Trial:
         trials = self._descend(trends[0])
         for trend in trends[1:]:
             best = max(trials, key=lambda trial: trial.score)
-            if (
-                len(self.values) <= _LONG
-                or self._residuals(best.changes, trend).score() > best.score
-            ):
+            least = best.score - _ALLOWANCE * len(best.changes)
+            if len(self.values) <= _LONG or self._residuals(best.changes, trend).score() > least:
                 trials += self._descend(trend)
         # Of settings that agree on the segments, the last is the truest to the noise.
         return max(reversed(trials), key=lambda trial: trial.score)
+
+    def _seasonal(self, best: _Trial, trends: tuple[bool, ...]) -> _Trial | None:
+        """
+        A trial that takes a season for noise, if the best one's segments only follow that season:
+        that is, if a smooth wave on a few segments leaves smaller errors than they do.
+        """
+        changes, steps = len(best.changes), len(self.values)
+        if changes < 2 * _FEWEST_CYCLES - 1 or self.covariates is not None:
+            return None
+        followed = self._residuals(best.changes, best.setting.trend)
+        if np.median(followed.jumps()) > _SHARP:
+            return None
+        whole = self._residuals(best.changes[:0], trends[0])
+        period = strongest_period(whole.values, max(changes / 6, _FEWEST_CYCLES - 0.5), changes)
+        if period is None:
+            return None
+        season = waves(steps, period)
+        fits = Residuals(self.standard, season, self.rounding, best.changes[:0], True).coefficients
+        wave = season @ np.concatenate(fits)[:, 2:].T * self.units.scale
+        adjusted = Trials(self.values - wave, self.columns, None, (), 0)._best(trends)
+        trend, few = adjusted.setting.trend, adjusted.changes
+        error = Residuals(self.standard, season, self.rounding, few, trend).log_error()
+        if 2 * len(few) >= changes or error > followed.log_error():
+            return None
+        noise = self._residuals(few, trend).noise()
+        noise = noise._replace(memory=max(noise.memory, period / _STEPS_A_CYCLE))
+        return self._try(noise, trend, _EFFECTIVE_STEPS[-1])
 
     def rival(self, plain: _Trial) -> _Trial:
         """An autoregression, if its coefficient itself changes; otherwise the trial without one."""
@@ -132,12 +170,12 @@ class Trials:
                 if trial.setting.weight < 1 and error < np.log(2):
                     trials.append(trial)
                 noise, trial = trial.noise, self._try(trial.noise, trend, least)
-            family = self._family(noise._replace(length=trial.noise.length), trend)
-            trials.append(trial._replace(setting=trial.setting._replace(family=family)))
+            prior = self._prior(noise._replace(length=trial.noise.length), trend)
+            trials.append(trial._replace(setting=trial.setting._replace(prior=prior)))
         return trials
 
     def _try(self, noise: Noise, trend: bool, least: int) -> _Trial:
-        setting = Setting(self._family(noise, trend), trend, self.lags, self._weight(noise, least))
+        setting = Setting(self._prior(noise, trend), trend, self.lags, self._weight(noise, least))
         family, steps = setting.family, len(self.values)
         values = self.values.reshape(steps, *family.event_shape)
         track = Track(values, self.x, np.ones(steps, bool), np.full(steps, setting.weight))
@@ -158,25 +196,16 @@ class Trials:
         quiet = np.maximum(noise.quiet, FINEST)
         return np.minimum(quiet * noise.memory**2, np.maximum(noise.variances, _COARSEST))
 
-    def _family(self, noise: Noise, trend: bool) -> Family:
-        names, (centre, scale) = ("step",) * trend + self.names, self.input_units
-        units = Units(np.r_[[0.0] * trend, centre], np.r_[[noise.length] * trend, scale])
-        inputs = Inputs(units, (len(names),) if len(names) > 1 else (), names) if names else None
-        spreads = np.r_[_LEVEL, [_RISE] * trend, [_EFFECT] * len(scale)]
+    def _prior(self, noise: Noise, trend: bool) -> Prior:
         # Residuals far below the prior's variance would count against every change, in the other
         # columns too. So each step carries a little of that variance, as if it were rounded.
         variances = self._variances(noise)
         blur = self.rounding + FINEST + np.maximum(variances - noise.variances, 0) / 20
-        parts = [
-            _conjugate(inputs, take(self.units, [i]), blur[[i]], variance, spreads)
-            for i, variance in enumerate(variances)
-        ]
-        if len(parts) > 1:
-            pairs = zip(self.columns, parts, strict=True)
-            return Product(**{str(name): (part, [name]) for name, part in pairs})
-        if self.columns is not None:
-            parts[0].event_shape, parts[0].columns = (1,), self.columns
-        return parts[0]
+        columns = np.transpose([*self.units, variances, blur]).tolist()
+        inputs = zip(self.names, np.transpose(self.input_units).tolist(), strict=True)
+        covariates = [Covariate("step", 0.0, noise.length, _RISE)] * trend
+        covariates += [Covariate(name, centre, scale, _EFFECT) for name, (centre, scale) in inputs]
+        return Prior(self.columns, tuple(Column(*own) for own in columns), tuple(covariates))
 
 
 def _first_noise(column: np.ndarray) -> tuple[float, float]:
@@ -194,20 +223,3 @@ def _first_noise(column: np.ndarray) -> tuple[float, float]:
         correlation = np.clip((far / near) ** 2 - 1.2, 0, 0.8) if near else 0.0
     variance = np.minimum(moves, 4 * np.quantile(moves, 0.9)).mean() / (1 - correlation)
     return variance, (1 + correlation) / (1 - correlation)
-
-
-def _conjugate(
-    inputs: Inputs | None, units: Units, rounding: np.ndarray, variance: float, spreads: np.ndarray
-) -> Any:
-    """One column's family, whose coefficients have these prior variances in working units."""
-    precisions, scale = variance / spreads, _DF * variance
-    family: Any
-    if inputs is None:
-        family = Gaussian(0.0, precisions[0], _DF, scale)
-    else:
-        family = LinearRegression(np.zeros(len(spreads)), precisions, _DF, scale)
-        family.inputs = inputs
-    # The prior above is for standardised data. Its working units carry it to the user's.
-    family.noise = rounding / scale
-    family.units = Units(units.centre, units.scale * family.units.scale)
-    return family

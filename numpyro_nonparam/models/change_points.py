@@ -54,6 +54,8 @@ def change_points(
     >>> post["segments"].change_points
     array([30, 60])
     """
+    if trend not in (None, True, False):
+        raise ValueError(f"`trend` must be True, False or None; got {trend!r}.")
     lags, is_robust = None if lags is None else check_lags(lags), family is None
     if is_robust:
         chosen = _by_trials(y, x, trend, lags)
@@ -62,7 +64,8 @@ def change_points(
     training_steps = np.shape(y)[0]
 
     def model(y: Any = None, x: Any = None, *, num_steps: int | None = None) -> None:
-        family, trend, lags, weight = remember("setting", chosen)
+        setting = remember("setting", chosen)
+        family, (_, trend, lags, weight) = setting.family, setting
         if num_steps is None or y is not None:
             num_steps = next((np.shape(a)[0] for a in (y, x) if a is not None), training_steps)
         segments = ChangePoints("segments", family, num_steps, trend=trend, lags=lags, **options)
@@ -97,6 +100,8 @@ def _by_trials(y: Any, x: Any, trend: bool | None, lags: int | None) -> Setting:
     values, columns = series.values, series.columns or tuple(range(series.values.shape[1]))
     if (empty := np.isnan(values).all(axis=0)).any():
         raise ValueError(f"Column {columns[empty.argmax()]!r} of `y` is all missing.")
+    if len(set(columns)) < len(columns):
+        raise ValueError(f"The columns of `y` must have different names; got {list(columns)}.")
     if x is not None:
         frame = split_times(x, "x")[0]
         x = as_covariates(frame)

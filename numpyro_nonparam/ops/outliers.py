@@ -26,20 +26,40 @@ def _around(moves: np.ndarray) -> np.ndarray:
     return np.maximum(scales[:-_NEIGHBOURS], scales[_NEIGHBOURS:])
 
 
-def _deviations(values: np.ndarray) -> np.ndarray:
-    """How far each value of a column without gaps lies from the median of those around it."""
+def _medians(values: np.ndarray) -> np.ndarray:
+    """Of the values around each one, in a column without gaps."""
     if len(values) < _WINDOW:
-        return 0 * values
-    return np.abs(values - np.pad(_running_median(values, _WINDOW), _WINDOW // 2, "edge"))
+        return values
+    return np.pad(_running_median(values, _WINDOW), _WINDOW // 2, "edge")
+
+
+def _deviations(values: np.ndarray) -> np.ndarray:
+    return np.abs(values - _medians(values))
+
+
+def _medians_among(values: np.ndarray, trusted: np.ndarray) -> np.ndarray:
+    """Of the trusted values alone. Any other value takes the nearer of its neighbours' medians."""
+    medians, counts = _medians(values[trusted]), trusted.cumsum()
+    before, after = medians[np.clip([counts - 1, counts - trusted], 0, len(medians) - 1)]
+    return np.where(np.abs(values - before) < np.abs(values - after), before, after)
 
 
 def rounding_step(values: np.ndarray) -> float:
     """
     The step of the grid that a noisy column without gaps is rounded to, or 0. A few exact levels
     are no grid, unless the values flicker between them.
+
+    An intermittent column, such as rainfall, rests at one value and leaves it briefly. A run at
+    rest is no more exact than a run of zero counts, so the step is the size of those departures.
     """
-    levels = np.unique(values)
-    if 2 * len(levels) > len(values) or np.count_nonzero(_deviations(values)) <= _WINDOW // 2:
+    (levels, counts), medians = np.unique(values, return_counts=True), _medians(values)
+    rest = levels[counts.argmax()]
+    resting = values[medians == rest] - rest
+    departures = resting[resting != 0]
+    is_brief = max(_WINDOW // 2, len(resting) / 20) < len(departures) < len(resting) / 2
+    if 3 * counts.max() > len(values) and is_brief:
+        return float(np.quantile(np.abs(departures), 0.75))
+    if 2 * len(levels) > len(values) or np.count_nonzero(values - medians) <= _WINDOW // 2:
         return 0.0
     return float(np.quantile(np.diff(levels), 0.25, method="lower"))
 
@@ -73,7 +93,9 @@ def _is_near(values: np.ndarray, spikes: np.ndarray) -> np.ndarray:
     moves = np.diff(values)
     slopes = _running_median(np.pad(moves, _NEIGHBOURS // 2, "reflect"), _NEIGHBOURS)
     spreads = np.abs(moves - slopes)
-    deviations = _deviations(values - np.r_[0, slopes.cumsum()])
+    level = values - np.r_[0, slopes.cumsum()]
+    medians = _medians(level)
+    deviations = np.abs(level - medians)
     # The peak of a smooth curve is no outlier, nor is a flicker in the last digit.
     finest = max(rounding_step(values) / 2, 1e-12 * np.median(np.abs(values)))
     floor = np.maximum(_around(np.abs(moves)) / 3, finest)
@@ -87,4 +109,7 @@ def _is_near(values: np.ndarray, spikes: np.ndarray) -> np.ndarray:
         scale = np.quantile(clean if len(clean) else spreads, 0.75) / 1.627
         scale = np.maximum(np.clip(scale, local / _LEEWAY, local * _LEEWAY), floor)
         is_near = deviations <= _LIMIT * scale
-    return is_near
+    # Where outliers crowd together, a median is one of them. The values that are left show that.
+    others = _medians_among(level, is_near) if is_near.any() else medians
+    is_captured = np.abs(others - medians) > _LIMIT * scale
+    return np.where(is_captured, np.abs(level - others) <= _LIMIT * scale, is_near)

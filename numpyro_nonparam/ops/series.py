@@ -21,6 +21,8 @@ class Series(NamedTuple):
     """The pandas index, or ``None`` if there was none or it only counted from 0."""
     flat: bool
     """Whether the data had no axis for columns."""
+    name: Any = None
+    """That of a pandas series."""
 
     def at(self, steps: Any) -> Any:
         """The index's entries at these positions, or the positions if there is no index."""
@@ -63,12 +65,12 @@ def split_times(data: Any, name: str = "y") -> tuple[Any, Any]:
     if data.ndim == 2:
         dated = [
             column
-            for column, dtype in data.dtypes.items()
-            if dtype.kind == "M" or isinstance(dtype, pd.PeriodDtype)
+            for column, own in data.items()
+            if pd.api.types.infer_dtype(own) in ("datetime64", "datetime", "date", "period")
         ]
         if len(dated) == 1:
             data = data.set_index(dated[0])
-    times = data.index
+    times = pd.DatetimeIndex(data.index) if data.index.inferred_type == "date" else data.index
     if isinstance(times, pd.DatetimeIndex | pd.PeriodIndex) and not times.is_monotonic_increasing:
         step = int(np.argmin(times[1:] >= times[:-1])) + 1
         raise ValueError(
@@ -76,6 +78,17 @@ def split_times(data: Any, name: str = "y") -> tuple[Any, Any]:
             f"{times[step - 1]}. Sort the rows by date."
         )
     return data, None if times.equals(pd.RangeIndex(len(times))) else times
+
+
+def name_among(arguments: list[Any], values: np.ndarray) -> Any:
+    """The name of the first pandas series among a model's arguments that holds these values."""
+    named = (
+        own.name
+        for own in arguments
+        if hasattr(own, "iloc") and own.shape == values.shape and own.dtype.kind in "biuf"
+        if np.allclose(own.to_numpy(float, na_value=np.nan), values, 1e-6, 0, equal_nan=True)
+    )
+    return next(named, None)
 
 
 def read_series(data: Any, name: str = "y", columns: tuple[Any, ...] | None = None) -> Series:

@@ -19,8 +19,8 @@ def segments(summary: Any, column: Any = 0, *, ax: Any = None) -> Any:
     :param column: a name or a position.
     """
     summary = summary_of(summary, "change_steps", "it is for change points and regimes")
-    values, names = summary.values, summary.series.columns
-    names = None if names is None else list(names)
+    values, given = summary.values, list(summary.series.columns or [summary.series.name])
+    names = None if given == [None] else given
     place, times, ax = place_of(column, names, values.shape[1]), _times(summary.index), axes(ax)
     ax.plot(times, values[:, place], color="0.65", linewidth=0.7)
     palette, starts = colours(summary.labels.max() + 1), [0, *summary.change_steps]

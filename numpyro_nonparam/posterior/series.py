@@ -55,5 +55,5 @@ class SeriesSummary(Summary):
 
         times = series.after(len(arrays[0]))
         if series.flat:
-            return Estimate(*(pd.Series(array, times) for array in arrays))
+            return Estimate(*(pd.Series(array, times, name=series.name) for array in arrays))
         return Estimate(*(pd.DataFrame(array, times, series.columns) for array in arrays))

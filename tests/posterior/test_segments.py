@@ -7,7 +7,7 @@ import pytest
 from numpyro.infer import Predictive, log_likelihood
 from scipy import stats
 
-from numpyro_nonparam import Posterior, models
+from numpyro_nonparam import Posterior, models, plots
 from tests.helpers import fit, fit_svi
 from tests.segment_helpers import autoregressive, near, segment
 
@@ -117,6 +117,26 @@ def test_saving_and_loading(tmp_path):
     np.testing.assert_array_equal(
         loaded.on(other)["segments"].change_probs, post.on(other)["segments"].change_probs
     )
+
+
+def test_a_fit_of_levels_loads_into_a_model_whose_rows_gave_lines(tmp_path):
+    rng = np.random.default_rng(0)
+    y, other = rng.normal(np.repeat([0, 5], 40)), models.change_points(rng.normal(np.arange(40)))
+    post = fit(model := models.change_points(y), y)
+    assert other.setting.trend and not model.setting.trend
+    post.save(tmp_path / "fit")
+    found = Posterior.load(tmp_path / "fit", other).on(y)["segments"]
+    np.testing.assert_array_equal(found.change_probs, post["segments"].change_probs)
+
+
+def test_a_series_keeps_its_name_and_its_python_dates():
+    days = pd.date_range("2020-01-01", periods=62)
+    y = pd.Series(np.random.default_rng(0).normal(np.repeat([0, 8], 30)), days.date[:60], name="a")
+    found, ax = segment(y), pytest.importorskip("matplotlib.figure").Figure().subplots()
+    ahead = found.forecast(2).mean
+    assert ahead.name == plots.segments(found, "a", ax=ax).get_ylabel() == "a"
+    assert list(ahead.index) == list(days[60:])
+    assert list(segment(y.reset_index()).change_points) == [days[30]]
 
 
 def test_a_rare_covariate_is_not_taken_for_outliers():

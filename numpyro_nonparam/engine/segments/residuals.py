@@ -59,7 +59,7 @@ class Residuals:
             fits = np.linalg.solve(gram, self._sum(own * column[:, None])[..., None])[..., 0]
             self.coefficients.append(fits)
             column -= (own * fits[labels]).sum(axis=1)
-        self.counts = self._sum(1.0 * self.seen)
+        self.counts, self.fitted = self._sum(1.0 * self.seen), values - self.values
         # Each residual's forerunner is the last one that was seen in its segment.
         latest = np.maximum.accumulate(np.where(self.seen, np.arange(steps)[:, None], -1))
         latest = np.vstack([np.full_like(latest[:1], -1), latest[:-1]])
@@ -68,6 +68,22 @@ class Residuals:
 
     def _sum(self, by_step: np.ndarray) -> np.ndarray:
         return np.add.reduceat(by_step, self.starts)
+
+    def jumps(self) -> np.ndarray:
+        """The fit's largest move at each change, in standard deviations. At a gap it is 0."""
+        variances = (self.values**2).sum(axis=0) / self.counts.sum(axis=0) + self.floor
+        moves = np.nan_to_num(self.fitted[self.starts[1:]] - self.fitted[self.starts[1:] - 1])
+        return np.abs(moves / np.sqrt(variances)).max(axis=1)
+
+    def log_error(self) -> float:
+        """
+        The log of the variance that a first-order autoregression leaves, summed over the columns.
+        A change's place takes one degree of freedom, or three between lines, where it is vaguer.
+        """
+        own, before = self.values, self.before
+        explained = (own * before).sum(axis=0) ** 2 / ((before**2).sum(axis=0) + FINEST)
+        free = self.counts.sum(axis=0) - len(self.starts) * (self.size + 1 + 2 * self.trend)
+        return np.log(((own**2).sum(axis=0) - explained) / np.maximum(free, 1) + self.floor).sum()
 
     def noise(self) -> Noise:
         """Departures from white, normal noise count only if they are beyond chance."""

@@ -17,7 +17,7 @@ from numpyro_nonparam.infer.crp_model import Shared, evaluate
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, peel, rows_of, unwrap
 from numpyro_nonparam.ops.arrays import Array
-from numpyro_nonparam.ops.series import Series, split_times
+from numpyro_nonparam.ops.series import Series, name_among, split_times
 from numpyro_nonparam.posterior.segments import SegmentSummary
 
 
@@ -156,16 +156,17 @@ class Reading:
         :param known: the solution for ``inputs``, if there is one already.
         """
         track, call = inputs.tracks[0], self.structure.call
-        length = len(track.values)
+        length, arguments = len(track.values), [*call.args, *call.kwargs.values()]
         dated = (
             split_times(argument)[1]
-            for argument in [*call.args, *call.kwargs.values()]
+            for argument in arguments
             if hasattr(argument, "iloc") and len(argument) == length
         )
         times = next((own for own in dated if own is not None), None)
         columns, flat = inputs.family.columns, track.values.ndim == 1
+        name = name_among(arguments, track.values) if flat else None
         return SegmentSummary(
-            Series(track.values.reshape(length, -1), columns, times, flat),
+            Series(track.values.reshape(length, -1), columns, times, flat, name),
             self.process.design,
             track,
             lambda: known or self.solve(inputs),
