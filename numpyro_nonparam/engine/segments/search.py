@@ -24,8 +24,9 @@ _AFFORDABLE = 6e6
 _GRID, _PIECES, _NARROWEST = 96, 8, 4
 # Each round scores everything again, so it also divides the nodes that are this near the tolerance.
 _FORESIGHT = 5
-# A node with less probability than this is left out of later rounds.
-_DEAD = 1e-8
+# A node with less probability than this is left out of later rounds. The second is for a
+# search as coarse as ROUGH, which serves only to find the best segmentation.
+_DEAD, _UNLIKELY = 1e-8, 1e-3
 _MOST_ROUNDS = 30
 
 
@@ -84,7 +85,7 @@ def solve(
             break
         wanted = _between(known, _FORESIGHT * excess)
         if not is_complete:
-            state[nodes[probs[nodes] < _DEAD]] = 1
+            state[nodes[probs[nodes] < (_DEAD if tolerance < ROUGH else _UNLIKELY)]] = 1
     change_probs = np.interp(np.arange(length), known, (probs / widths)[known])
     return Solution(steps, segmentations, change_probs)
 
