@@ -18,7 +18,8 @@ def segments(summary: Any, column: Any = 0, *, ax: Any = None) -> Any:
 
     :param column: a name or a position.
     """
-    summary = summary_of(summary, "change_steps", "it is for change points and regimes")
+    advice = "it is for change points and regimes. Of several series, pass `post[name].each[i]`"
+    summary = summary_of(summary, "values", advice)
     values, given = summary.values, list(summary.series.columns or [summary.series.name])
     names = None if given == [None] else given
     place, times, ax = place_of(column, names, values.shape[1]), _times(summary.index), axes(ax)

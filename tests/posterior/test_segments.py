@@ -139,6 +139,12 @@ def test_a_series_keeps_its_name_and_its_python_dates():
     assert list(segment(y.reset_index()).change_points) == [days[30]]
 
 
+def test_the_plot_of_several_series_asks_for_one():
+    several = list(np.random.default_rng(0).normal(size=(2, 30)))
+    with pytest.raises(ValueError, match=r"each\[i\]"):
+        plots.segments(fit(models.regimes(several), several))
+
+
 def test_a_rare_covariate_is_not_taken_for_outliers():
     rng, sale = np.random.default_rng(0), np.arange(240) % 12 == 5
     y = rng.normal(np.repeat([0, 5], 120) + np.repeat([30, -20], 120) * sale)
