@@ -57,9 +57,9 @@ def latent_features(
     own_spread = spread
     if noise == "shared" and not is_constant.all():
         spread, rounding = (np.sqrt(np.mean(a[is_constant == 0] ** 2)) for a in (spread, rounding))
-    # A copy repeats its original's noise, which would pass for features. So it is given noise of its
-    # own full spread, and has next to no say.
-    rounding = np.where(_is_copy(table), own_spread, rounding)
+    # A copy repeats its original's noise, which would pass for features. So it is given noise of
+    # its own full spread, and has next to no say.
+    rounding = np.asarray(np.where(_is_copy(table), own_spread, rounding), float)
     # A constant column is all intercept, and must not keep the others' from shrinking.
     origin, reach = centre * is_constant, np.hypot(spread, centre * (1 - is_constant))
     units = names, origin, reach, spread, rounding
@@ -116,7 +116,12 @@ def _is_copy(table: np.ndarray) -> np.ndarray:
     x /= np.abs(x).max(axis=0).clip(1e-300)
     copies = []
     for end in range(_BLOCK, table.shape[1] + _BLOCK, _BLOCK):
-        a, b, in_a, in_b = x[:, end - _BLOCK : end].T, x[:, :end], seen[:, end - _BLOCK : end].T, seen[:, :end]
+        a, b, in_a, in_b = (
+            x[:, end - _BLOCK : end].T,
+            x[:, :end],
+            seen[:, end - _BLOCK : end].T,
+            seen[:, :end],
+        )
         rows, sum_a, sum_b = in_a @ in_b, a @ in_b, in_a @ b
         spreads = (rows * (a**2 @ in_b) - sum_a**2) * (rows * (in_a @ b**2) - sum_b**2)
         is_same = (rows * (a @ b) - sum_a * sum_b) ** 2 > (1 - _UNSHARED) * spreads.clip(1e-6)

@@ -15,6 +15,8 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 
+from numpyro_nonparam.ops import triangles
+
 Array = Any
 """A NumPy or a JAX array."""
 
@@ -40,14 +42,18 @@ def log_factorial(counts: np.ndarray) -> np.ndarray:
     return gammaln(np.arange(1.0, most + 2))[counts.astype(np.intp)]
 
 
+def cholesky(matrix: Array) -> Array:
+    """The lower Cholesky factors of a batch of matrices."""
+    return triangles.factor(matrix) if isinstance(matrix, jax.Array) else np.linalg.cholesky(matrix)
+
+
 def invert_lower(matrix: Array) -> Array:
     """The inverse of a batch of lower-triangular matrices."""
     size = matrix.shape[-1]
     if size == 1:
         return 1 / matrix
     if isinstance(matrix, jax.Array):
-        identity = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype), matrix.shape)
-        return jax.scipy.linalg.solve_triangular(matrix, identity, lower=True)
+        return triangles.inverse(matrix)
     # NumPy has no triangular solver and SciPy's loops over the batch in Python. Halving the matrix
     # leaves all the work to batched products.
     if size <= 16:
