@@ -65,9 +65,10 @@ class Observed(NamedTuple):
 
 class MixtureSummary(Summary):
     """
-    The clusters of a mixture that are in use, largest first. Results for rows are computed when
-    first read. They follow the observed rows in order, site after site if there are several. After
-    ``grouped``, ``labels``, ``probs`` and ``log_density`` have a row for each group.
+    The clusters of a mixture that are in use, largest first; after an update, earlier ones lead.
+    Results for rows are computed when first read. They follow the observed rows in order, site
+    after site if there are several. After ``grouped``, ``labels``, ``probs`` and ``log_density``
+    have a row for each group.
 
     :ivar weights: each cluster's share, of shape ``(num_clusters,)``. They sum to 1.
     :ivar family: the components' family, if they have one.
