@@ -6,13 +6,16 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from numpyro_nonparam import StickVI, models
+from numpyro_nonparam import Batches, StickVI, families, models
+from numpyro_nonparam.engine.topics import refine
 from numpyro_nonparam.posterior import TopicSummary
 from numpyro_nonparam.truncation import TruncationWarning
+from tests.helpers import fit
 from tests.topic_helpers import (
     BARS,
     DISJOINT,
     SPARSE,
+    by_site,
     corpus,
     distances,
     fit_topics,
@@ -51,7 +54,11 @@ def test_one_topic_is_not_divided():
 
 def test_topics_that_mostly_overlap_are_told_apart():
     topics = np.random.default_rng(0).dirichlet(np.ones(300), 8)
-    assert fit_topics(corpus(topics, 500, 80, 0.05))["topics"].num_topics == 8
+    summary = fit_topics(corpus(topics, 500, 80, 0.05))["topics"]
+    assert summary.num_topics == 8
+    # Only a large second topic shows in a document. About 100 have one: a standard error of 10%.
+    assert summary.group_concentration == pytest.approx(0.4, rel=0.3)
+    assert summary.smoothing == pytest.approx(1, rel=0.18)
 
 
 def test_more_topics_than_the_model_starts_with():
@@ -79,9 +86,31 @@ def test_concentration_and_smoothing_are_learned(mixing, smoothing):
     topics = np.random.default_rng(1).dirichlet(np.full(300, smoothing), 8)
     summary = fit_topics(corpus(topics, 500, 80, mixing))["topics"]
     assert summary.num_topics == 8
-    # The true values differ six and ten times over. Expected counts blur both estimates.
-    assert 1 / 2.5 < summary.group_concentration / (8 * mixing) < 2.5
-    assert 1 / 2.5 < summary.smoothing / smoothing < 2.5
+    # Each rests on at least 300 occupied cells, so its standard error is under 6%.
+    assert summary.group_concentration == pytest.approx(8 * mixing, rel=0.18)
+    assert summary.smoothing == pytest.approx(smoothing, rel=0.18)
+
+
+def test_a_sample_of_a_large_corpus_gives_the_hyperparameters(monkeypatch):
+    monkeypatch.setattr(refine, "_WORK", 400_000)
+    topics = np.random.default_rng(1).dirichlet(np.full(300, 0.2), 8)
+    summary = fit_topics(corpus(topics, 1500, 80, 0.05))["topics"]
+    assert summary.group_concentration == pytest.approx(0.4, rel=0.18)
+    assert summary.smoothing == pytest.approx(0.2, rel=0.18)
+
+
+def test_documents_that_mix_heavily_still_give_their_topics():
+    assert fit_topics(corpus(mixing=3.0))["topics"].num_topics == 5
+
+
+def test_overlapping_clusters_give_the_sites_concentration():
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(300), 30)
+    counts = rng.multinomial(30, rng.dirichlet(np.full(3, 0.5 / 3), 300))
+    y = rng.normal(np.tile([0.0, 2, 4], 300).repeat(counts.ravel()))
+    summary = fit(by_site(families.Gaussian.from_data(y)), y, site)["mix"]
+    assert summary.num_clusters == 3
+    # About 150 sites plainly hold a second cluster, so the standard error is about 8%.
+    assert summary.group_concentration == pytest.approx(0.5, rel=0.25)
 
 
 def test_fixed_hyperparameters_are_kept():
@@ -132,13 +161,16 @@ def test_top_words(post):
     assert sorted(map(sorted, columns)) == np.arange(100).reshape(5, 20).tolist()
     expected = [[WORDS[column] for column in top[:3]] for top in columns]
     by_word = {word: column for column, word in reversed(list(enumerate(WORDS)))}
-    for vocabulary in WORDS, np.array(WORDS, object), by_word, dict(enumerate(WORDS)):
+    mappings = by_word, pd.Series(by_word), dict(enumerate(WORDS))
+    for vocabulary in WORDS, np.array(WORDS, object), pd.Series(WORDS), *mappings:
         assert post["topics"].top_words(vocabulary, 3) == expected
     named = fit_topics(corpus(), vocabulary=WORDS)
     assert named["topics"].top_words(n=3) == expected
     assert ", ".join(expected[0]) in str(named)
     with pytest.raises(ValueError, match="99 words, but the counts have 100"):
         post["topics"].top_words(WORDS[1:])
+    with pytest.raises(TypeError, match="in order"):
+        post["topics"].top_words(set(WORDS))
 
 
 def _scrambled(counts):
@@ -172,6 +204,25 @@ def test_a_frame_is_matched_by_name():
     post = fit_topics(frame)
     shuffled = post.on(frame[WORDS[::-1]])["topics"]
     np.testing.assert_array_equal(shuffled.proportions, post["topics"].proportions)
+
+
+def test_a_frame_without_names_is_matched_by_position(post):
+    named = fit_topics(pd.DataFrame(corpus().toarray()), vocabulary=WORDS)
+    np.testing.assert_array_equal(named["topics"].topics, post["topics"].topics)
+    with pytest.raises(ValueError, match="no column for 98 of the vocabulary's words"):
+        named.on(pd.DataFrame({"w0": [1], "w1": [2]}))
+
+
+def test_other_forms_of_a_corpus_are_told_how_to_convert(post):
+    for use in models.topics, post.on:
+        for documents in [[], [(0, 1), (2, 3)]], ["a b", "c"], [["a", "b"], ["c"]]:
+            with pytest.raises(ValueError, match="corpus2csc"):
+                use(documents)
+    batches = Batches([corpus()])
+    with pytest.raises(TypeError, match="Stack them as a sparse matrix"):
+        models.topics(batches)
+    with pytest.raises(TypeError, match="Stack them as a sparse matrix"):
+        fit(post.model, batches)
 
 
 def test_sparse_counts_stay_sparse():

@@ -2,6 +2,7 @@
 """Topics: distributions over a vocabulary, whose smoothing is learned."""
 
 import numbers
+import reprlib
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from numpyro_nonparam.families.log_gamma import LogGamma
 from numpyro_nonparam.families.multinomial import Multinomial
 from numpyro_nonparam.ops import distributed
 from numpyro_nonparam.ops.arrays import Array, digamma, namespace
+from numpyro_nonparam.ops.batches import Batches
 from numpyro_nonparam.ops.inputs import as_numbers, as_parameter, column_names, select_columns
 
 
@@ -62,6 +64,7 @@ class Words(Multinomial):
             ``get_feature_names_out()``; or a mapping from columns to words, such as a gensim
             ``Dictionary``, or from words to columns. By default, a data frame's column names.
         """
+        _refuse_other_forms(y, "counts")
         shape = y.shape if hasattr(y, "shape") else as_numbers(y, "counts").shape
         if len(shape) != 2 or 0 in shape:
             raise ValueError(
@@ -81,8 +84,12 @@ class Words(Multinomial):
         return f"Words({self.size})"
 
     def check(self, data: Any, name: str) -> scipy.sparse.csr_array:
+        _refuse_other_forms(data, name)
         if not scipy.sparse.issparse(data):
-            data = select_columns(data, self.columns, name)
+            labels = column_names(data)
+            if labels and labels != tuple(range(len(labels))):  # pandas' own labels name no words
+                _refuse_absent_words(self.columns or (), labels, name)
+                data = select_columns(data, self.columns, name)
             data = data.sparse.to_coo() if hasattr(data, "sparse") else as_numbers(data, name)
         if data.shape[1:] != self.event_shape:
             raise ValueError(
@@ -134,14 +141,44 @@ class Words(Multinomial):
         return self.hyper(self.next_smoothing(smoothing, tables, counts.sum(axis=1)))
 
 
+def _refuse_other_forms(data: Any, name: str) -> None:
+    if isinstance(data, Batches):
+        raise TypeError(
+            f"`{name}` is `Batches`, but a topic model needs its documents in memory. Stack them "
+            "as a sparse matrix, or fit the first batch and add the others with `StickVI.update`."
+        )
+    if not isinstance(data, list | tuple):
+        return
+    first = next((row[0] for row in data if isinstance(row, str | list | tuple) and row), None)
+    if isinstance(first, str | tuple):
+        raise ValueError(
+            f"`{name}` must be a documents-by-words matrix. Count texts with scikit-learn's "
+            "`CountVectorizer`, and convert a gensim corpus with "
+            "`gensim.matutils.corpus2csc(corpus, len(dictionary)).T`."
+        )
+
+
+def _refuse_absent_words(words: tuple[Any, ...], labels: tuple[Any, ...], name: str) -> None:
+    present = set(labels)
+    if absent := [word for word in words if word not in present]:
+        raise ValueError(
+            f"`{name}` has no column for {len(absent)} of the vocabulary's words, such as "
+            f"{absent[:3]}. Add them with `frame.reindex(columns=vocabulary, fill_value=0)`, or "
+            "pass an array to match columns by position."
+        )
+
+
 def as_vocabulary(vocabulary: Any, size: int) -> tuple[Any, ...]:
     """The word in each of ``size`` columns."""
-    if isinstance(vocabulary, str) or not hasattr(vocabulary, "__len__"):
-        raise TypeError(f"`vocabulary` must list the word in each column; got {vocabulary!r}.")
+    if isinstance(vocabulary, str | set | frozenset) or not hasattr(vocabulary, "__len__"):
+        got = reprlib.repr(vocabulary)
+        raise TypeError(f"`vocabulary` must list the word in each column, in order; got {got}.")
     if len(vocabulary) != size:
         raise ValueError(
             f"`vocabulary` has {len(vocabulary)} words, but the counts have {size} columns."
         )
+    if hasattr(vocabulary, "to_dict") and np.asarray(vocabulary).dtype.kind in "iu":
+        vocabulary = vocabulary.to_dict() if vocabulary.index.dtype.kind == "O" else vocabulary
     if not isinstance(vocabulary, Mapping):
         return tuple(vocabulary.tolist() if hasattr(vocabulary, "tolist") else vocabulary)
     words = dict(vocabulary.items())

@@ -17,6 +17,7 @@ from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.engine.topics import corpus as layout
 from numpyro_nonparam.engine.topics.moves import Removals, remove, split
 from numpyro_nonparam.engine.topics.passes import Corpus
+from numpyro_nonparam.engine.topics.refine import Tokens, expected_tables
 from numpyro_nonparam.engine.topics.search import Search
 from tests.topic_helpers import BARS, DISJOINT, SPARSE, corpus, distances
 
@@ -151,3 +152,18 @@ def test_a_split_parts_two_fused_topics():
 def test_the_starting_size_does_not_matter(start):
     data = prepared(corpus(SPARSE, 800, 80, 0.1))
     assert Search(np.random.default_rng(0), data, Stopping()).run(start).state.size == 30
+
+
+def test_sampled_labels_and_shares_have_their_distributions():
+    rng, pulls, draws = np.random.default_rng(0), np.array([0.1, 1.0, 2.0]), 5000
+    tokens = Tokens(scipy.sparse.csr_array(np.tile([0, 4], (draws, 1))), 3)
+    labels = tokens.labels(rng, np.array([[1, 1, 1], [0.5, 0.2, 0.1]]), np.tile(pulls, (draws, 1)))
+    assert scipy.stats.chisquare(np.bincount(labels), np.array([1, 4, 4]) / 9 * 4 * draws)[1] > 1e-3
+    shares = tokens.shares(rng, np.tile([1, 2, 2, 2], draws), pulls)
+    for own, shape in zip(shares.T, [0.1, 2, 5], strict=True):
+        assert scipy.stats.kstest(own, scipy.stats.gamma(shape).cdf).pvalue > 1e-3
+
+
+def test_expected_tables_are_those_of_a_restaurant():
+    tables = expected_tables(np.array([[0, 1], [7, 30]]), np.array([0.2, 3.0]))
+    np.testing.assert_allclose(tables, [7 - joining(7, 0.2), 31 - joining(30, 3.0)])

@@ -20,7 +20,7 @@ MOST_TOPICS = 1000
 # many nats times K times the 3/4 power of the number of tokens.
 _RESOLUTION = 7e-5
 # Until the topics differ, the counts say only that the concentration and smoothing are infinite.
-_WARM_PASSES = 6
+_WARM_PASSES, _PARTING_PASSES = 6, 20
 # Up to this many topics, passes are cheap enough for the search to be thorough.
 _FEW = 48
 # A removal that costs up to this many times the price is worth a refit.
@@ -110,7 +110,7 @@ class Search:
         if old.size > _FEW:
             is_steady = gain < 0 or growth <= old.size // 30
             splits = 0 if is_steady else min(2 * growth + new.size // 8, new.size)
-        elif is_leap:
+        elif is_leap or (gain > 0 and growth > 0):
             splits = new.size
         else:
             splits = stage.splits // 3  # fewer at once disturb the other topics less
@@ -129,9 +129,12 @@ class Search:
 
     def _split(self, state: State, most: int) -> State:
         state, first = split(self.rng, self.corpus, state, most), self.corpus.earlier.concentration
-        if state.concentration > 2 * first:
-            # Fused topics make documents look alike, and then the prior would keep them so.
-            state = self._passes(state._replace(concentration=first), _WARM_PASSES, False)
+        smoothing = min(state.smoothing, 1) if self.corpus.family.is_learned else state.smoothing
+        if state.concentration > 2 * first or smoothing < state.smoothing:
+            # Fused topics look flat and make documents look alike. The priors would keep them so.
+            first = min(first, state.concentration)
+            state = state._replace(concentration=first, smoothing=smoothing)
+            state = self._passes(state, _PARTING_PASSES, False)
         return self._passes(state, 5)
 
     def _passes(self, state: State, least: int, learn: bool = True, most: int = 0) -> State:

@@ -12,6 +12,7 @@ from numpyro_nonparam.distributions import LogitBeta
 from numpyro_nonparam.engine.progress import Progress
 from numpyro_nonparam.engine.topics.groups import GroupSearch
 from numpyro_nonparam.engine.topics.passes import Corpus, Earlier
+from numpyro_nonparam.engine.topics.refine import Estimates, refine, refine_groups
 from numpyro_nonparam.engine.topics.search import MOST_TOPICS, Search
 from numpyro_nonparam.families.base import Hyper, Parameters
 from numpyro_nonparam.infer import factors
@@ -51,28 +52,31 @@ def solve(
             )
         search = GroupSearch(rng, reading.rows(), franchise, stopping, cap)
         rows = search.run()
-        peak = franchise.group_concentration(rows.tables.sum(), search.log_seating)
+        counts, tables = refine_groups(rng, search.data, franchise, rows)
+        peak = franchise.group_concentration(tables.sum(), search.log_seating)
         return Solution(
             rows.statistics,
             rows.hyper,
-            rows.counts.sum(axis=0),
-            rows.tables,
+            counts,
+            tables,
             peak,
             search.progress,
             search.binds,
         )
-    corpus = Corpus(
-        reading.documents(), reading.family, franchise, int(rng.integers(2**63)), earlier
-    )
+    documents, seed = reading.documents(), int(rng.integers(2**63))
+    corpus = Corpus(documents, reading.family, franchise, seed, earlier)
     place = settings.checkpoint.within("topics", franchise, cap, corpus.identity)
     topics = Search(rng, corpus, stopping, cap, place)
     state, _, binds = topics.run()
+    found = Estimates.of(corpus, state)
+    if topics.progress.converged:
+        found = refine(np.random.default_rng([seed, 1]), corpus, documents, found)
     return Solution(
-        np.vstack([corpus.topic_sizes(state), corpus.topic_words(state)], dtype=float).T,
-        reading.family.hyper(state.smoothing),
-        state.documents.sum(axis=0, dtype=float),
-        state.tables,
-        corpus.group_concentration(state),
+        np.vstack([found.words.sum(axis=0, dtype=float), found.words], dtype=float).T,
+        reading.family.hyper(found.smoothing),
+        found.documents,
+        found.tables,
+        found.group_concentration,
         topics.progress,
         binds,
     )
