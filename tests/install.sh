@@ -18,7 +18,7 @@ for python in "$@"; do
             url="file://$(echo "$work"/dist/*.whl)"
         fi
         env/bin/pip install --quiet --no-compile "numpyro-nonparam[demo] @ $url"
-        MPLBACKEND=agg env/bin/python example.py > /dev/null
+        MPLBACKEND=agg env/bin/python example.py > output.txt 2>&1 || { cat output.txt; exit 1; }
         env/bin/python -c 'import numpyro_nonparam.estimators' 2> error.txt || true
         grep -q 'numpyro-nonparam\[sklearn\]' error.txt
         echo "ok: $source on $(env/bin/python --version)"
