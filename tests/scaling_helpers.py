@@ -32,9 +32,10 @@ def interrupt(run, step):
     record, calls = Progress.record, []
 
     def counted(progress, bound, size):
-        calls.append(bound)
-        if len(calls) == step:
-            raise KeyboardInterrupt
+        if progress.stopping.report:  # a silent search is part of another's step
+            calls.append(bound)
+            if len(calls) == step:
+                raise KeyboardInterrupt
         record(progress, bound, size)
 
     with pytest.MonkeyPatch.context() as patch:

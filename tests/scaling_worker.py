@@ -52,7 +52,9 @@ def fits():
     y = own(feature_problems.planted(0, 40_000, 16, 9, 0.3)[0])
     found["features"] = report(fit(models.latent_features(y), y), "features")
     y = own(problems.with_gaps(feature_problems.planted(0, 40_000, 8, 3, 0.2)[0], 0.02))
-    found["gaps"] = report(fit(models.latent_features(y), y), "features")
+    # This bound is only 0.13 nats a row, so the default tolerance stops 1e-4 of it short.
+    closely = StickVI(models.latent_features(y), progress_bar=False, tolerance=1e-8)
+    found["gaps"] = report(closely.run(jax.random.key(0), y), "features")
 
     y = own(scipy.sparse.csr_array(problems.discrete_rows("Multinomial", rows=12_000)[0]))
     found["sparse"] = report(fit(models.mixture(y, families.Multinomial), y))

@@ -258,8 +258,7 @@ def test_an_interrupted_fit_resumes_to_the_same_result(name, tmp_path):
 
         interrupt(run, step)
         post, remaining = interrupt(run, None)
-        # Streamed features repeat their search of the worst rows, which is part of one step.
-        assert 0 <= remaining - (steps - step + 1) <= ("streamed" in name)
+        assert remaining == steps - step + 1
         np.testing.assert_array_equal(post.losses, expected.losses)
         jax.tree.map(np.testing.assert_array_equal, post.params, expected.params)
     assert interrupt(run, None)[1] == 0

@@ -15,9 +15,7 @@ def test_devices_and_processes_reach_the_same_fits():
     for shares in results(launch("fits", devices=4)), results(launch("fits", processes=2)):
         for name, expected in single.items():
             assert len({share[name]["loss"] for share in shares}) == 1
-            # A change of units can bring a bound near 0, so it counts as at least a nat a row.
-            scale = max(abs(expected["loss"]), len(expected["rows"]))
-            assert abs(shares[0][name]["loss"] - expected["loss"]) < 1e-5 * scale, name
+            assert shares[0][name]["loss"] == pytest.approx(expected["loss"], rel=1e-5), name
             rows = np.concatenate([share[name]["rows"] for share in shares])
             assert np.mean(rows != expected["rows"]) < 1e-4, name
 

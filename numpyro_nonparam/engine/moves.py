@@ -88,10 +88,11 @@ class Proposer:
     @cached_property
     def _unions(self) -> list[Move]:
         """Merges of neighbours, priced without the entropy that their labels lose."""
+        pairs = {(max(k, j), min(k, j)) for k, js in enumerate(self._neighbours) for j in js}
+        return self.unions(sorted(pairs))
+
+    def unions(self, pairs: list[tuple[int, int]]) -> list[Move]:
         state, statistics = self.state, self.statistics
-        pairs = sorted(
-            {(max(k, j), min(k, j)) for k, js in enumerate(self._neighbours) for j in js}
-        )
         if not pairs:
             return []
         merged = statistics[np.array(pairs)].sum(axis=1)
@@ -147,7 +148,24 @@ class Proposer:
         first, then = (1, 6) if self._is_wide and not self.ascent.rows.on_host else (2, 8)
         ranked = sorted(self._refit(trials, first), key=lambda trial: trial.value)
         best = list({trial.parents: trial for trial in ranked}.values())
-        return self._moves(self._refit(best, then))
+        moves = self._moves(self._refit(best, then))
+        if self._members.copies == 1:
+            return moves
+        costs = self._surcharge(self.statistics)
+        return [
+            move._replace(
+                gain=move.gain + costs[move.parents] - self._surcharge(move.children).sum()
+            )
+            for move in moves
+        ]
+
+    def _surcharge(self, statistics: np.ndarray) -> np.ndarray:
+        """
+        Copies of rows multiply what a component gains by fitting noise, but not what it costs. So
+        it is charged once for each copy, or components would be added without end.
+        """
+        divergences = expectations(self.family, self.state.hyper, statistics)[1]
+        return (self._members.copies - 1) * divergences
 
     def _halves(self, parent: int, rows: Rows, kept: float) -> Iterator[_Trial]:
         if len(rows) < 2:
@@ -187,6 +205,8 @@ class Proposer:
             gains[i] += self._label_gain(
                 (host,), np.array([max(state.counts[host] - size, 0), size])
             )
+        if members.copies > 1:
+            gains -= self._surcharge(born)
         best = gains.argmax()
         return [Move((), born[[best]], gains[best])]
 

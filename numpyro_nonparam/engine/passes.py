@@ -2,6 +2,7 @@
 """The pass over the data: local steps, chunk by chunk, whose statistics add."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +22,8 @@ T = TypeVar("T")
 
 HOST_ROWS = 10_000
 """Up to this many rows, a whole fit in NumPy takes less time than compiling its passes."""
+
+_VAST = 1e13
 
 
 class Survey(NamedTuple):
@@ -145,6 +148,11 @@ class Rows:
 
         return self.per_row(best, len(natural))
 
+    def farthest(self) -> tuple[int, float]:
+        """The row with the largest coordinate, and the size of that."""
+        sizes = self.per_row(lambda rows: np.abs(rows.family.coordinates(rows.x)).max(axis=0), 1)
+        return int(sizes.argmax()), float(sizes.max())
+
     def numpy_draw(
         self, natural: np.ndarray, log_weights: np.ndarray, seed: Any
     ) -> Iterator[Drawn]:
@@ -203,3 +211,28 @@ class Rows:
         # Local latent variables take many small calls, during which other threads wait for Python.
         budget = 2**20 if self.is_linear else 2**22
         return int(np.clip(budget // ((self.width + 4) * components), 256, budget // 128))
+
+
+@contextmanager
+def blaming_outliers(rows: Rows, sums: np.ndarray, name: str) -> Iterator[None]:
+    """
+    Name a row that the prior was not scaled by, if it is too far out for the arithmetic.
+
+    :param sums: of the rows that count. They spare ordinary rows a reading.
+    """
+
+    def refuse_beyond(limit: float) -> None:
+        row, size = rows.farthest()
+        if size > limit:
+            raise ValueError(
+                f"Row {row} lies {size:.0e} times the prior's scale from its centre, which is too "
+                f"far for {name!r} to be fitted. If it marks a missing value, use NaN."
+            )
+
+    if np.abs(sums).max() > _VAST:
+        refuse_beyond(_VAST)
+    try:
+        yield
+    except np.linalg.LinAlgError:
+        refuse_beyond(1e5)  # from there, a covariance's short axes can round away
+        raise

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+LISTING_ODDS = np.log(100)
+"""The log odds by which a small component must beat merging, to be reported."""
+
 
 class Stopping(NamedTuple):
     """
@@ -47,7 +50,7 @@ def are_clusters(counts: np.ndarray, merge_gain: Callable[[int], float]) -> np.n
     listed = counts >= 5
     listed[counts.argmax()] = True
     for component in np.flatnonzero(~listed & (counts >= 0.5)).tolist():
-        listed[component] = merge_gain(component) < -np.log(100)
+        listed[component] = merge_gain(component) < -LISTING_ODDS
     return listed
 
 

@@ -10,9 +10,16 @@ import numpy as np
 from numpyro_nonparam.allocations.mixture import Sticks
 from numpyro_nonparam.engine.ascent import Ascent, State, expectations
 from numpyro_nonparam.engine.checkpoint import Checkpoint
+from numpyro_nonparam.engine.members import without_copies
 from numpyro_nonparam.engine.moves import Move, Proposer, apply
 from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
-from numpyro_nonparam.engine.progress import Progress, Stopping, are_clusters, compatible
+from numpyro_nonparam.engine.progress import (
+    LISTING_ODDS,
+    Progress,
+    Stopping,
+    are_clusters,
+    compatible,
+)
 from numpyro_nonparam.engine.seeding import seed_labels
 from numpyro_nonparam.engine.steps import Totals, is_wide
 from numpyro_nonparam.engine.threads import serial_blas
@@ -40,6 +47,10 @@ class Earlier(NamedTuple):
 
     statistics: np.ndarray
     hyper: Hyper
+    settled: np.ndarray
+    """The statistics of those earlier rows that are not fitted again."""
+    reopened: int
+    """The number that are. They come before the new rows."""
 
 
 class _Place(NamedTuple):
@@ -61,7 +72,6 @@ def fit_mixture(
     rows: Rows,
     sticks: Sticks,
     stopping: Stopping,
-    *,
     limit: int = MOST_COMPONENTS,
     earlier: Earlier | None = None,
     checkpoint: Checkpoint | None = None,
@@ -74,7 +84,7 @@ def fit_mixture(
     cap = sticks.truncation or limit
     # The finite Dirichlet is defined by its size, so there is nothing past that to look at.
     open_ended = sticks if sticks.symmetric else replace(sticks, truncation=None)
-    checkpoint, past = checkpoint or Checkpoint(), earlier and earlier.statistics
+    checkpoint, past = checkpoint or Checkpoint(), earlier and earlier.settled
     ascent, room = Ascent(rows, open_ended, past), cap if sticks.symmetric else limit
     search = _Search(rng, ascent, room, stopping, checkpoint.within("free"))
     state = search.run(lambda: search.seed(earlier))
@@ -135,9 +145,10 @@ class _Search:
         """Too many clusters, since merging is more reliable than splitting; or a sample's fit."""
         ascent, room = self.ascent, self.limit - self.ascent.fixed
         if earlier is not None and room <= 0:
-            return ascent.evaluate(*earlier)
+            return ascent.evaluate(earlier.statistics, earlier.hyper)
         if ascent.rows.on_host:
-            statistics, hyper = _from_geometry(self.rng, ascent.rows, room, earlier)
+            new = ascent.rows.take(slice(earlier.reopened, None)) if earlier else ascent.rows
+            statistics, hyper = _from_geometry(self.rng, new, room, earlier)
         else:
             statistics, hyper = self._from_sample(room, earlier)
         if earlier is not None:
@@ -154,9 +165,9 @@ class _Search:
                 sample = rows.take(self.rng.choice(len(rows), HOST_ROWS, replace=False))
                 usual = int(np.clip(len(rows) // length, _USUAL_SEEDS, 2 * _USUAL_SEEDS))
                 return _from_geometry(self.rng, sample, limit, earlier, usual)
-        sample = rows.take(self.rng.choice(len(rows), size, replace=False))
+        sample = without_copies(rows.take(self.rng.choice(len(rows), size, replace=False)))
         rough, place = Stopping(1e-4, self.stopping.max_steps), self.checkpoint.within("sample")
-        state = fit_mixture(self.rng, sample, sticks, rough, limit=limit, checkpoint=place).state
+        state = fit_mixture(self.rng, sample, sticks, rough, limit, checkpoint=place).state
         if self.ascent.can_leap and len(self.ascent.sample) > size:
             larger = Ascent(self.ascent.sample, sticks)
             state = larger.evaluate(state.totals.statistics * len(rows) / len(sample), state.hyper)
@@ -203,8 +214,13 @@ class _Search:
         return state, _Place("done" if is_same and not drift else "rough", stalls=place.stalls)
 
     def clusters(self, state: State) -> np.ndarray:
-        proposer = Proposer(self.rng, self.ascent, state)
-        return are_clusters(state.counts, lambda component: proposer.best_unions[component])
+        """A component goes unlisted only if a listed one would take its rows cheaply."""
+        proposer, order = Proposer(self.rng, self.ascent, state), np.argsort(-state.counts)
+        listed = are_clusters(state.counts, lambda component: proposer.best_unions[component])
+        for k in order[~listed[order] & (state.counts[order] >= 0.5)].tolist():
+            unions = proposer.unions([(k, j) for j in np.flatnonzero(listed).tolist()])
+            listed[k] = max(move.gain for move in unions) < -LISTING_ODDS
+        return listed
 
     def _pass(self, state: State, step: int, tolerance: float) -> tuple[State, float]:
         """Also returns the gain, or 0 once that is under ``tolerance`` a row."""

@@ -24,10 +24,11 @@ def seed_labels(rng: np.random.Generator, x: np.ndarray, usual: int, most: int) 
     points = np.vstack([sample, np.ones_like(norms), norms]).T
 
     seeds, nearest, spreads = [0], np.maximum(points[0] @ lifted, 0), []
+    negligible = 1e-12 * np.median(norms) * len(norms)
     for quantiles in rng.random((most, 4)):
         running = np.cumsum(nearest)
         spreads.append(running[-1])
-        if len(seeds) == most or running[-1] <= 1e-12 * np.median(norms) * len(norms):
+        if len(seeds) == most or running[-1] <= negligible:
             break
         candidates = np.searchsorted(running, quantiles * running[-1])
         trials = np.minimum(nearest, points[candidates] @ lifted)

@@ -35,7 +35,8 @@ def draw_labels(
 ) -> tuple[Array, Array]:
     """The label at each row's quantile of its responsibilities, and each row's evidence."""
     logits = score(natural)[0] + log_weights[:, None]
-    shares, evidence = normalize(logits.astype(np.float32))
+    with np.errstate(over="ignore"):  # a vastly distant component's share is 0 all the same
+        shares, evidence = normalize(logits.astype(np.float32))
     return labels_at(shares, quantiles), evidence
 
 

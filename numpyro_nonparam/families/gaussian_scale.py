@@ -18,6 +18,7 @@ from numpyro_nonparam.ops.arrays import Array, namespace
 _LEAST_SPREAD = 200
 
 _SPREAD_GRID = np.arange(-50, 5, 0.02)
+_SPREADS = np.exp(_SPREAD_GRID)
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,12 @@ class LearnedScale:
     """How many numbers a component's mean has, :math:`M`."""
 
     def hyperpriors(self) -> dict[str, Distribution]:
-        return {"log_hyper": self._hyperprior().to_event(1)}
-
-    def _hyperprior(self) -> LogGamma:
-        return LogGamma(np.ones(2 + self.structure.variances), validate_args=False)
+        logs = LogGamma(np.ones(2 + self.structure.variances), validate_args=False)
+        return {"log_hyper": logs.to_event(1)}
 
     def log_hyperprior(self, hyper: Hyper) -> Array:
-        return self._hyperprior().log_prob(hyper["log_hyper"]).sum()
+        logs = hyper["log_hyper"]
+        return (logs - namespace(logs).exp(logs)).sum()
 
     def initial(self) -> Hyper:
         return {"log_hyper": np.log([1.0, 0.1] + [0.1] * self.structure.variances)}
@@ -78,20 +78,22 @@ class LearnedScale:
             return max(candidates, key=lambda candidate: candidate[0])
 
         spread = family.squared_means(posterior, precision)
-        grid = self._mean_precision(np.exp(_SPREAD_GRID))
+        grid = self._mean_precision(_SPREADS)
         fit = (size * self.coefficients * np.log(grid) - spread * grid) / 2
         start = current.copy()
-        start[0] = _SPREAD_GRID[np.argmax(fit + LogGamma(1.0).log_prob(_SPREAD_GRID))]
+        start[0] = _SPREAD_GRID[np.argmax(fit + _SPREAD_GRID - _SPREADS)]
 
         weight = structure.shared_rows(prior.df) / 2
         variances = (1 + size * weight) / (1 + weight * structure.diagonal(precision).sum(axis=0))
         step = np.append([0, 0], np.log(variances) - current[2:])
         # EM creeps where the prior outweighs the clusters' rows, so a longer stride is tried too.
         stride = np.clip(size / np.sum(statistics[:, 0] / df), 1, 1 / (np.abs(step).max() + 1e-9))
-        middle = best(*(scored(h) for h in (current, start + step, start + stride * step)))
+        strides = (scored(start + length * step) for length in sorted({1.0, stride}))
+        middle = best(scored(current), *strides)
 
         unit = np.eye(len(current))[1]
         below, above = (scored(middle[1] + sign * 0.3 * unit) for sign in (-1, 1))
         slope, bend = (above[0] - below[0]) / 0.6, (2 * middle[0] - above[0] - below[0]) / 0.09
         jump = np.clip(slope / max(bend, 1e-9), -1.5, 1.5)
-        return {"log_hyper": best(middle, below, above, scored(middle[1] + jump * unit))[1]}
+        further = [scored(middle[1] + jump * unit)] if slope * jump > 1e-3 else []
+        return {"log_hyper": best(middle, below, above, *further)[1]}

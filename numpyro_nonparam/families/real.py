@@ -12,9 +12,9 @@ from numpyro_nonparam.families.base import Family, Hyper, Incomplete, Parameters
 from numpyro_nonparam.families.covariance import Diagonal, Full, Identity, Spherical
 from numpyro_nonparam.families.gaussian_scale import LearnedScale
 from numpyro_nonparam.families.predictive import Predictive
-from numpyro_nonparam.families.units import Units
+from numpyro_nonparam.families.units import Units, are_vast
 from numpyro_nonparam.ops.arrays import Array, namespace
-from numpyro_nonparam.ops.inputs import as_parameter
+from numpyro_nonparam.ops.inputs import as_parameter, refuse
 
 _STRUCTURES = {"full": Full, "diagonal": Diagonal, "diag": Diagonal, "spherical": Spherical}
 
@@ -68,6 +68,8 @@ class RealFamily(Family):
         self.units = Units(np.zeros(1), np.ones(1))
         table = self._shape_like(y)
         self.structure = structure = self._choose_structure(covariance)
+        problem = "which is too far from the other rows. If it marks a missing value, use NaN"
+        refuse(are_vast(table), table, "y", problem, self.columns)
         self.units, self.noise = Units.measure(table, structure.pool)
         if isinstance(structure, Identity):
             self.units = self.units._replace(scale=_known_root(covariance, self.size))

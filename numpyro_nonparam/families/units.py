@@ -12,6 +12,8 @@ from numpyro_nonparam.ops.arrays import Array, invert_lower, namespace
 _SAMPLE = 20_000
 # The variance, in working units, given to a direction in which the data do not vary at all.
 _FLAT = 1e-6
+# Times the range of the middle four fifths of a column.
+_VAST = 1e10
 
 
 class Units(NamedTuple):
@@ -68,6 +70,16 @@ class Units(NamedTuple):
         """Each column's share of the log Jacobian."""
         diagonal = self.scale if self.scale.ndim == 1 else self.scale.diagonal()
         return namespace(diagonal).log(diagonal)
+
+
+def are_vast(table: np.ndarray) -> np.ndarray:
+    """The cells so far out that in any one unit the rest of their column would lose its digits."""
+    ordered = np.sort(table[:: 1 + len(table) // 1000], axis=0)
+    tenth = (seen := (~np.isnan(ordered)).sum(axis=0, keepdims=True)) // 10
+    low, high = (np.take_along_axis(ordered, at, axis=0) for at in (tenth, seen - 1 - tenth))
+    # A bulk may be mere rounding errors about 0, so ordinary numbers are never too far from it.
+    reach = np.where(high > low, _VAST * np.maximum(high - low, 0.1), np.inf)
+    return (table < low - reach) | (table > high + reach)
 
 
 def _resolution(ordered: np.ndarray) -> float:

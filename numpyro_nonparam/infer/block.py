@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     :param devices: the local devices to share passes among. ``None`` is all of them.
     :param checkpoint: where the block saves its steps, and finds those of an interrupted fit.
     :param earlier: the starts of a fit to earlier rows, by site, if this fit continues it.
+    :param memory: that fit's :attr:`BlockFit.memory`, unless it was saved and loaded.
     """
 
     rng: np.random.Generator
@@ -31,6 +32,7 @@ class Settings(NamedTuple):
     devices: Devices | None = None
     checkpoint: Checkpoint = Checkpoint()
     earlier: dict[str, np.ndarray] | None = None
+    memory: dict[str, Any] = {}
 
 
 class BlockFit(NamedTuple):
@@ -41,6 +43,8 @@ class BlockFit(NamedTuple):
     """The number of components of each process that grew."""
     params: dict[str, Any] = {}
     """Values for the model's own ``param`` sites."""
+    memory: dict[str, Any] = {}
+    """What helps an update but is never saved, by process."""
 
 
 class Block(ABC):

@@ -12,19 +12,21 @@ from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
 from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
-from numpyro_nonparam.engine.search import MOST_COMPONENTS, Earlier, fit_mixture
+from numpyro_nonparam.engine.passes import HOST_ROWS, Rows, blaming_outliers
+from numpyro_nonparam.engine.search import MOST_COMPONENTS, fit_mixture
 from numpyro_nonparam.engine.sources import PooledRows, StreamedRows
 from numpyro_nonparam.families.grouped import encode_groups
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Mode, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
+from numpyro_nonparam.infer.mixture_past import Past, signature
 from numpyro_nonparam.infer.observed import (
     joined,
     observed,
     refuse_subsampled_groups,
     uses_with_data,
 )
+from numpyro_nonparam.infer.quadrature import quadrature
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import masks
 from numpyro_nonparam.infer.uses import Use, fingerprint, refuse_changed_units
@@ -154,21 +156,30 @@ class ConjugateMixture(Block):
         is_elsewhere = isinstance(rows, StreamedRows | PooledRows)
         return rows.take(np.arange(len(rows))) if is_elsewhere and len(rows) <= HOST_ROWS else rows
 
-    def _earlier(self, starts: dict[str, np.ndarray]) -> tuple[Earlier, int]:
-        """An earlier fit with its clusters first, in their order, and the number of those."""
+    def _past(self, settings: Settings, rows: Rows) -> Past:
+        if not (starts := settings.earlier):
+            return Past()
         refuse_changed_units(self.name, starts[f"{self.name}/units"], self.process)
-        statistics = starts[f"{self.name}/statistics"]
-        order = numbered(starts[self.sticks], starts[f"{self.name}/listed"])
-        strays = np.setdiff1d(np.flatnonzero(statistics[:, 0]), order)
-        hyper = {key: starts[site] for key, site in self.hyper.items()}
-        return Earlier(statistics[np.append(order, strays)], hyper), len(order)
+        if starts[f"{self.name}/statistics"].shape[1] != signature(rows.family)[-1].size:
+            raise ValueError(f"The posterior of {self.name!r} is of another family than the model.")
+        past = Past.of(
+            starts[f"{self.name}/statistics"],
+            {key: starts[site] for key, site in self.hyper.items()},
+            float(starts[f"{self.name}/constant"]),
+            numbered(starts[self.sticks], starts[f"{self.name}/listed"]),
+            settings.memory.get(self.name) if "processes" in self.modes else None,
+            rows,
+        )
+        if past.earlier and len(past.earlier.statistics) > (self.process.truncation or np.inf):
+            cap = self.process.truncation
+            raise ValueError(f"The posterior has more than the {cap} components of {self.name!r}.")
+        return past
 
     def fit(self, settings: Settings) -> BlockFit:
         size, cap = self.process.num_components, self.process.truncation
-        earlier, known = self._earlier(settings.earlier) if settings.earlier else (None, 0)
-        if earlier and cap and len(earlier.statistics) > cap:
-            raise ValueError(f"The posterior has more than the {cap} components of {self.name!r}.")
-        rows = self._fitted_rows(settings)
+        new = self._fitted_rows(settings)
+        past = self._past(settings, new)
+        rows = past.reopened(new)
         if self.concentration is None:
             sticks = self._weights_prior()
         else:
@@ -181,16 +192,12 @@ class ConjugateMixture(Block):
         limit = MOST_COMPONENTS if cap is None else max(cap + 2, 24)
         prior = np.hstack([sticks.concentration, sticks.log_prior, sticks.discount, cap or 0])
         distributed.agree(prior, f"prior of {self.name!r}")
-        identity = prior, sticks.symmetric, fingerprint(self.process), rows.sums, rows.log_base
-        state, progress, listed, needed = fit_mixture(
-            settings.rng,
-            rows,
-            sticks,
-            settings.stopping,
-            limit=limit,
-            earlier=earlier,
-            checkpoint=settings.checkpoint.within("mixture", identity, rows.total_weight),
-        )
+        identity = prior, sticks.symmetric, signature(rows.family), rows.sums, rows.log_base
+        place = settings.checkpoint.within("mixture", identity, rows.total_weight)
+        with blaming_outliers(self._rows, new.sums, self.name):
+            state, progress, listed, needed = fit_mixture(
+                settings.rng, rows, sticks, settings.stopping, limit, past.earlier, place
+            )
         if sticks.truncation is None:
             if state.size >= MOST_COMPONENTS:
                 report_full(self.name, MOST_COMPONENTS, MOST_COMPONENTS, None)
@@ -198,11 +205,8 @@ class ConjugateMixture(Block):
         elif needed > size - (cap is None or (sticks.symmetric and size > 1)):
             report_full(self.name, cap, size, needed)
 
-        family, order, ranks = rows.family, np.arange(state.size), 1.0 * listed
-        if earlier:
-            order = sticks.order(state.statistics[:, 0])
-            ranks = np.where(np.arange(state.size) < known, 1 + np.arange(state.size), 0.0)
-            ranks[known:] = listed[known:] * (1 + known)
+        family, ranks = rows.family, past.ranks(state, listed)
+        order = sticks.order(state.statistics[:, 0]) if past.earlier else np.arange(state.size)
         statistics, totals = (
             np.pad(array[order], ((0, size - state.size), (0, 0)))
             for array in (state.statistics, state.totals.statistics)
@@ -214,10 +218,9 @@ class ConjugateMixture(Block):
         )
         starts[f"{self.name}/listed"] = np.pad(ranks[order], (0, size - state.size))
         # An update needs the rows' statistics, and the part of their bound that it cannot change.
-        before = settings.earlier[f"{self.name}/constant"] if settings.earlier else 0.0
-        progress.bounds = [bound + float(before) for bound in progress.bounds]
+        progress.bounds = [bound + past.constant for bound in progress.bounds]
         starts[f"{self.name}/statistics"] = totals
-        starts[f"{self.name}/constant"] = np.array(before + rows.log_base + state.entropy)
+        starts[f"{self.name}/constant"] = np.array(past.constant + rows.log_base + state.entropy)
         starts[self.atoms] = factors.pack(family.update(family.prior(state.hyper), statistics))
         if self.concentration is not None:
             chances = sticks.posterior(statistics[: state.size, 0])[0]
@@ -225,7 +228,9 @@ class ConjugateMixture(Block):
             variance = chances @ (grid - mean) ** 2 + (grid[1] - grid[0]) ** 2 / 12
             starts[self.concentration] = np.array([mean, np.sqrt(variance)])
         grown = {self.name: size} if size != self.process.num_components else {}
-        return BlockFit(starts, progress, grown)
+        reopens = rows.on_host and "processes" in self.modes  # groups are not reopened
+        memory = {self.name: past.following(state, rows).select(order)} if reopens else {}
+        return BlockFit(starts, progress, grown, memory=memory)
 
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
         refuse_changed_units(self.name, fitted[f"{self.name}/units"].start, self.process)
@@ -259,22 +264,3 @@ def numbered(counts: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     """The clusters by rank, then by size. An update ranks the earlier ones to keep their order."""
     order = in_use(counts, ranks)
     return order[np.argsort(ranks[order], kind="stable")]
-
-
-def quadrature(prior: Distribution) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A grid in unconstrained space, the concentration at each point, and its log prior mass."""
-    grid = np.linspace(-20, 20, 8001)
-    values, log_density = (np.asarray(array, float) for array in _on_grid(prior, grid))
-    if np.any(values[np.isfinite(log_density)] <= 0):
-        raise ValueError("The prior of `concentration` allows values that are not positive.")
-    likely = np.flatnonzero(log_density > np.nanmax(log_density) - 200)
-    kept = slice(max(likely[0] - 1, 0), likely[-1] + 2, 1 + len(likely) // 300)
-    # The prior's mass outside the grid is lost, which can only lower the bound.
-    return grid[kept], values[kept], log_density[kept] + np.log(grid[kept][1] - grid[kept][0])
-
-
-@jax.jit
-def _on_grid(prior: Distribution, grid: Any) -> Any:
-    transform = biject_to(prior.support)
-    values = transform(grid)
-    return values, prior.log_prob(values) + transform.log_abs_det_jacobian(grid, values)

@@ -36,6 +36,7 @@ class Fit(NamedTuple):
     sizes: dict[str, int]
     losses: np.ndarray
     converged: bool
+    memory: dict[str, Any] = {}
 
 
 class Plan:
@@ -114,6 +115,7 @@ class Plan:
             {name: size for fit in fits for name, size in fit.sizes.items()},
             -np.sum(bounds, axis=0),
             all(fit.progress.converged for fit in fits) and not self.structure.call.is_batch,
+            {name: kept for fit in fits for name, kept in fit.memory.items()},
         )
 
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:

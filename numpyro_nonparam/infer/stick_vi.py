@@ -94,7 +94,8 @@ class StickVI:
         Continue a fit with new rows. The earlier rows are not needed, and must not be passed again.
 
         The earlier components keep their numbers, and are never merged or dropped. New ones are
-        numbered after them.
+        numbered after them. A mixture's posterior remembers its latest 5,000 rows until it is
+        saved, so that a cluster can still be split when more rows show it to be two.
 
         :param posterior: from :meth:`run` or :meth:`update`, or a saved one. It is not changed.
         :param args: the model's arguments, with only the new rows.
@@ -123,7 +124,7 @@ class StickVI:
                 plan.require("processes")
             if self.checkpoint is not None:
                 plan.require("checkpoint")
-            fit = self._fit(rng_key, plan, None if earlier is None else _starts(earlier, plan))
+            fit = self._fit(rng_key, plan, earlier)
         if not fit.converged:
             warnings.warn(
                 f"StickVI did not converge in {self.stopping.max_steps} steps. Raise `max_steps`.",
@@ -139,7 +140,8 @@ class StickVI:
         guide._adopt(plan, fit)
         return guide._posterior(guide._initial_params(fit), plan)
 
-    def _fit(self, rng_key: Array, plan: Plan, earlier: dict[str, np.ndarray] | None) -> Fit:
+    def _fit(self, rng_key: Array, plan: Plan, posterior: Posterior | None) -> Fit:
+        earlier, memory = (None, {}) if posterior is None else _found(posterior, plan)
         # Every process must make the same random choices, so all follow the first one's key.
         seed = distributed.gather(seeded(rng_key).bit_generator.seed_seq.entropy)[0]  # type: ignore[attr-defined]
         distributed.agree(np.array(self.stopping[:2]), "`tolerance` and `max_steps`")
@@ -158,7 +160,7 @@ class StickVI:
 
             stopping, devices = self.stopping._replace(report=report), Devices.local(self.devices)
             try:
-                fit = plan.fit(Settings(rng, stopping, True, devices, checkpoint, earlier))
+                fit = plan.fit(Settings(rng, stopping, True, devices, checkpoint, earlier, memory))
             except BaseException:
                 self._interrupted = store.entries
                 store.write()
@@ -171,8 +173,8 @@ def _wraps(outer: Any, model: Any) -> bool:
     return outer is model or (isinstance(outer, Messenger) and _wraps(outer.fn, model))
 
 
-def _starts(posterior: Posterior, plan: Plan) -> dict[str, np.ndarray]:
-    """What an earlier fit found, by site."""
+def _found(posterior: Posterior, plan: Plan) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """What an earlier fit found, by site, and its memory if the guide still has that."""
     plan.require("update")
     params, starts = posterior.params or {}, {}
     for site in plan.factors:
@@ -185,4 +187,7 @@ def _starts(posterior: Posterior, plan: Plan) -> dict[str, np.ndarray]:
                 "Continue a posterior from StickVI."
             )
         starts[site] = np.asarray(params[start], float)
-    return starts
+    fit = posterior.guide._fit
+    if fit and all(np.array_equal(fit.starts.get(site), starts[site]) for site in starts):
+        return starts, fit.memory
+    return starts, {}

@@ -19,6 +19,10 @@ from numpyro_nonparam.ops.memory import refuse_large
 # Up to these sizes an array is simply loaded: rows if it is mapped, and cells if it is in memory.
 _MAPPED_ROWS, _CELLS = 10_000, 2**23
 _HEAD_ROWS = 64
+_RULE = (
+    "It must yield the same rows in the same order each time, so a function must make a new "
+    "iterator on each call."
+)
 _NOT_LOADED = (
     "This needs all the rows in memory, but they are `Batches`. Only StickVI reads those, when the "
     "model observes them unchanged and its fit has a closed form. Pass an array, or a sample."
@@ -60,6 +64,9 @@ class Batches:
         if self._is_array:
             num_rows = source.shape[0]
         self._rows = num_rows or sum(batch.shape[0] for batch in self._batches())
+        if not self._rows:
+            raise ValueError(f"The source gave no rows when read again. {_RULE}")
+        self._landmarks = {0: _spelled(self._first)}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -140,25 +147,47 @@ class Batches:
                 yield batch
 
     def _verified(self) -> Iterator[Any]:
-        start, rule = 0, "It must yield the same rows in the same order each time."
-        for batch in self._batches():
+        start = 0
+        for number, batch in enumerate(self._batches()):
             if batch.shape[1:] != self._first.shape[1:]:
                 raise ValueError(
                     f"The batch at row {start} has shape {batch.shape}, but the first batch's rows "
                     f"have shape {self._first.shape[1:]}."
                 )
-            if not start and _spelled(batch) != _spelled(self._first):
-                raise ValueError(f"The source began with other rows when read again. {rule}")
+            batch = _conformed(batch, self._first, start)
+            is_landmark = number & (number - 1) == 0  # a few batches' first rows are remembered
+            if is_landmark and self._landmarks.setdefault(start, row := _spelled(batch)) != row:
+                raise ValueError(
+                    f"The source gave other rows from row {start} when read again. {_RULE}"
+                )
             if (start := start + batch.shape[0]) > len(self):
-                raise ValueError(f"The source gave more than its {len(self)} rows. {rule}")
+                raise ValueError(f"The source gave more than its {len(self)} rows. {_RULE}")
             yield batch
         if start < len(self):
-            raise ValueError(f"The source gave {start} of its {len(self)} rows. {rule}")
+            raise ValueError(f"The source gave {start} of its {len(self)} rows. {_RULE}")
 
 
 def refuse_batches(*values: Any) -> None:
     if any(isinstance(value, Batches) for value in values):
         raise TypeError(_NOT_LOADED)
+
+
+def _conformed(batch: Any, first: Any, start: int) -> Any:
+    """A batch of the first one's kind, with a data frame's columns in the first one's order."""
+    kinds = [(scipy.sparse.issparse(own), hasattr(own, "iloc")) for own in (batch, first)]
+    if kinds[0] != kinds[1]:
+        raise ValueError(
+            f"The batch at row {start} is of type {type(batch).__name__}, but the first is of type "
+            f"{type(first).__name__}."
+        )
+    if not hasattr(first, "columns") or batch.columns.equals(first.columns):
+        return batch
+    if set(batch.columns) != set(first.columns):
+        raise ValueError(
+            f"The batch at row {start} has the columns {list(batch.columns)}, but the first has "
+            f"{list(first.columns)}."
+        )
+    return batch[first.columns]
 
 
 def _spelled(rows: Any) -> str:
