@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_nonparam.families.log_gamma import LogGamma
-from numpyro_nonparam.ops.arrays import Array, digamma, gammaln, invert_lower, namespace
+from numpyro_nonparam.ops.arrays import Array, cholesky, digamma, gammaln, invert_lower, namespace
 
 
 @dataclass(frozen=True)
@@ -227,7 +227,7 @@ class Full(Diagonal):
         return (weight[..., None] * vector)[..., None] * vector[..., None, :]
 
     def root(self, scale: Array) -> Array:
-        return namespace(scale).linalg.cholesky(scale)
+        return cholesky(scale)
 
     def square(self, root: Array) -> Array:
         return root @ root.mT

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.scipy.linalg import cho_solve
 from numpyro.distributions import Distribution, constraints
 
 from numpyro_nonparam.families.covariance import Diagonal
 from numpyro_nonparam.families.log_gamma import LogGamma
 from numpyro_nonparam.families.predictive import log_kernel
-from numpyro_nonparam.ops.arrays import Array, invert_lower, namespace
+from numpyro_nonparam.ops.arrays import Array, cholesky, invert_lower, namespace
 
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
 
@@ -166,10 +165,10 @@ class RealComponent(Distribution):
                 among = precision * lacks[..., None] * lacks[..., None, :] + present[
                     ..., None
                 ] * np.eye(family.size)
-                factor = jnp.linalg.cholesky(among)
+                factor = cholesky(among)
                 slope = lacks * jnp.einsum("...ij,...j->...i", precision, residual)
-                factor = jnp.broadcast_to(factor, (*slope.shape, family.size))
-                residual -= cho_solve((factor, True), slope[..., None])[..., 0]
+                inverse = invert_lower(factor)
+                residual -= (inverse.mT @ (inverse @ slope[..., None]))[..., 0]
                 log_determinant -= jnp.log(factor.diagonal(axis1=-2, axis2=-1)).sum(-1)
             white = jnp.einsum("...ij,...j->...i", whitener, residual)
         distance = (white * white + present * structure.diagonal(precision) * family.noise).sum(-1)

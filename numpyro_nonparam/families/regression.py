@@ -15,7 +15,7 @@ from numpyro_nonparam.families.covariance import Diagonal, Full
 from numpyro_nonparam.families.inputs import Inputs
 from numpyro_nonparam.families.real import RealFamily, positive_definite
 from numpyro_nonparam.families.real_sites import NormalWishart, RealAtoms, RealComponent
-from numpyro_nonparam.ops.arrays import Array, invert_lower, namespace
+from numpyro_nonparam.ops.arrays import Array, cholesky, invert_lower, namespace
 from numpyro_nonparam.ops.inputs import as_parameter
 from numpyro_nonparam.ops.samples import from_sample
 
@@ -49,7 +49,7 @@ class LinearRegression(RealFamily):
         df, root = self._set_scale(np.zeros(self.size), df, scale_matrix, "full")
         precision = positive_definite(mean_precision, "mean_precision", len(loc))
         loc = loc.reshape(len(loc), -1) / self.units.scale
-        self.fixed = NormalWishart(loc, namespace(precision).linalg.cholesky(precision), df, root)
+        self.fixed = NormalWishart(loc, cholesky(precision), df, root)
 
     @classmethod
     @from_sample("y", "x")
@@ -174,7 +174,7 @@ def _cholesky(matrices: Array) -> Array:
     """Many tiny NumPy matrices are factored side by side, several times faster than by LAPACK."""
     size = matrices.shape[-1]
     if namespace(matrices) is not np or size > 6 or matrices.size < 256 * size**2:
-        return namespace(matrices).linalg.cholesky(matrices)
+        return cholesky(matrices)
     rest = np.moveaxis(matrices, (-2, -1), (0, 1))
     factor = np.zeros(rest.shape)
     for i in range(size):
