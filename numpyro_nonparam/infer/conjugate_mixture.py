@@ -19,7 +19,7 @@ from numpyro_nonparam.families.grouped import encode_groups
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Mode, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
-from numpyro_nonparam.infer.mixture_past import Past, signature
+from numpyro_nonparam.infer.mixture_past import Past, prior_natural, signature
 from numpyro_nonparam.infer.observed import (
     joined,
     observed,
@@ -160,7 +160,7 @@ class ConjugateMixture(Block):
         if not (starts := settings.earlier):
             return Past()
         refuse_changed_units(self.name, starts[f"{self.name}/units"], self.process)
-        if starts[f"{self.name}/statistics"].shape[1] != signature(rows.family)[-1].size:
+        if starts[f"{self.name}/statistics"].shape[1] != prior_natural(rows.family).size:
             raise ValueError(f"The posterior of {self.name!r} is of another family than the model.")
         past = Past.of(
             starts[f"{self.name}/statistics"],
@@ -192,7 +192,7 @@ class ConjugateMixture(Block):
         limit = MOST_COMPONENTS if cap is None else max(cap + 2, 24)
         prior = np.hstack([sticks.concentration, sticks.log_prior, sticks.discount, cap or 0])
         distributed.agree(prior, f"prior of {self.name!r}")
-        identity = prior, sticks.symmetric, signature(rows.family), rows.sums, rows.log_base
+        identity = prior, sticks.symmetric, signature(self._family), rows.sums, rows.log_base
         place = settings.checkpoint.within("mixture", identity, rows.total_weight)
         with blaming_outliers(self._rows, new.sums, self.name):
             state, progress, listed, needed = fit_mixture(

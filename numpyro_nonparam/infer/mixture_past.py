@@ -73,9 +73,13 @@ class Past(NamedTuple):
 
 
 def signature(family: Family) -> tuple[Any, ...]:
-    """Numbers that tell a family and its prior from others. The last has one for each statistic."""
-    natural = family.natural(family.prior(family.initial_hyper()))
-    return zlib.crc32(type(family).__name__.encode()), jax.tree.leaves(family), natural
+    """Numbers that tell a family and its prior from others."""
+    name = zlib.crc32(type(family).__name__.encode())
+    return name, jax.tree.leaves(family), prior_natural(family)
+
+
+def prior_natural(family: Family) -> np.ndarray:
+    return family.natural(family.prior(family.initial_hyper()))
 
 
 def _match(first: Rows, second: Rows) -> bool:
