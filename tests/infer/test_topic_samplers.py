@@ -11,6 +11,7 @@ import scipy.stats
 from scipy.special import gammaln
 
 from numpyro_nonparam import CRPGibbs, Posterior, families, models
+from numpyro_nonparam.infer.topics.consensus import pool_copies
 from tests.sampler_helpers import assert_mean, normal_evidence, partitions, sample, together
 from tests.topic_helpers import DISJOINT, by_site, corpus, distances, three_sites
 
@@ -137,3 +138,11 @@ def test_what_the_sampler_cannot_do_is_refused():
         CRPGibbs(model, parallel=True).init(key, 1, None, (y, site), {})
     with pytest.raises(ValueError, match="missing cells"):
         CRPGibbs(model).init(key, 1, None, (np.where(y > 7, np.nan, y), site), {})
+
+
+def test_copies_of_a_cluster_are_listed_as_one():
+    y = np.random.default_rng(0).normal(np.repeat([6.0, 0, 6, 2], 50))
+    family = families.Gaussian.from_data(y)
+    statistics = family.features(family.encode(y, None)).reshape(-1, 4, 50).sum(axis=-1).T
+    pools = pool_copies(family, family.initial_hyper(), statistics)
+    assert pools.tolist() == [[1, 0, 1, 0], [0, 1, 0, 0], [0, 0, 0, 1]]

@@ -10,6 +10,7 @@ from scipy.special import entr
 
 from numpyro_nonparam.engine.ascent import expectations
 from numpyro_nonparam.engine.topics.groups import GroupedRows
+from numpyro_nonparam.families.base import Family, Hyper
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.crp_model import Values
 from numpyro_nonparam.infer.structure import Structure
@@ -63,12 +64,32 @@ def condense(reading: Reading, samples: Values, counted: str) -> dict[str, Any]:
         atoms, counts = average(profile) + 1e-20, np.zeros((len(tables), 0))
     else:
         statistics = average(lambda place: own("statistics", place).sum(axis=0))
-        atoms = factors.pack(family.update(family.prior(hyper), statistics))
-        counts = average(lambda place: own("group_counts", place).T)
+        pools = pool_copies(family, hyper, statistics)
+        atoms = factors.pack(family.update(family.prior(hyper), pools @ statistics))
+        tables, counts = pools @ tables, pools @ average(lambda place: own("group_counts", place).T)
     order = np.argsort(-tables, kind="stable")
     top, group = float(mean("tables")[-1]), float(mean("group_concentration"))
     found = Found(atoms[order], hyper, tables[order], top, group, counts[order].T, reading.keys())
     return found._asdict() | {f"{counted}_probs": np.bincount(numbers.ravel()) / numbers.size}
+
+
+def pool_copies(family: Family, hyper: Hyper, statistics: np.ndarray) -> np.ndarray:
+    """
+    The matrix that sums components whose rows are likelier as one. Moving one row at a time, a
+    chain can long keep a copy of a cluster for some of the groups.
+    """
+    pools = np.eye(len(statistics))
+    while len(pools) > 1:
+        sums, (first, second) = pools @ statistics, np.triu_indices(len(pools), 1)
+        apart = family.log_evidence(hyper, sums)
+        gains = (
+            family.log_evidence(hyper, sums[first] + sums[second]) - apart[first] - apart[second]
+        )
+        if not gains[best := gains.argmax()] > 0:
+            break
+        pools[first[best]] += pools[second[best]]
+        pools = np.delete(pools, second[best], axis=0)
+    return pools
 
 
 def _match(
