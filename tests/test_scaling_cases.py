@@ -292,3 +292,14 @@ def test_a_checkpoint_serves_only_its_own_fit(tmp_path):
     with pytest.raises(ValueError, match="cut short"):
         run(y)
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_feature_checkpoint_notices_any_changed_row(tmp_path):
+    model, y = resumable("features, streamed")
+    table = y[np.arange(len(y))]
+    inference = StickVI(model, progress_bar=False, checkpoint=tmp_path / "fit")
+    loss = inference.run(KEY, y).losses[-1]
+    for row in range(4):  # some are outside the sample
+        table[row] += 1
+        before, loss = loss, inference.run(KEY, batched(table)).losses[-1]
+        assert loss != before

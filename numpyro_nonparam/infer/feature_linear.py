@@ -113,6 +113,9 @@ class LinearFeatureBlock(Block):
         refuse_copies(len(self.rows), np.zeros(0), self.rows.head)
         # A saved state has a value for each row, so their order matters.
         wave = np.cos(np.arange(problem.num_rows)) @ problem.table.values
+        if problem.num_rows < rows.share.total:  # the rows outside the sample may have changed
+            sums = rows.each(lambda _, table: np.square(table.values).sum(axis=0))
+            wave = np.append(wave, distributed.total(sum(sums)))
         return prior, rows.share.total, rows.centre, wave
 
     def _own_probs(self, rows: FeatureRows, state: State, size: int) -> np.ndarray:
