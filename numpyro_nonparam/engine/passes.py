@@ -171,7 +171,7 @@ class Rows:
 
         :param first: the position of row 0 among the rows of all the processes.
         """
-        parts = []
+        parts, bar = [], np.inf  # no row that fits better than the bar can be among the worst
         natural, log_weights = state.natural, state.log_weights
         if self.compiles:
             drawn = self._pass(natural).draw(natural, log_weights, state.statistics, (seed, first))
@@ -181,9 +181,11 @@ class Rows:
             positions = first + start + np.arange(len(fit))
             keys = uniforms((seed + 1, first), start, len(fit))
             part = Survey(positions, labels, evidence, fit, keys)
-            parts.append(Survey.select([part], rates, worst))
-            if len(parts) == 256:
+            kept = np.flatnonzero((keys <= rates[labels]) | (fit <= bar))
+            parts.append(Survey(*(array[kept] for array in part)))
+            if len(parts) == (256 if bar < np.inf else 4):
                 parts = [Survey.select(parts, rates, worst)]
+                bar = np.sort(parts[0].fit)[:worst][-1] if len(parts[0].fit) >= worst else bar
         return Survey.select(parts, rates, worst)
 
     def by_chunk(self, function: Callable[["Rows"], T], components: int) -> list[T]:

@@ -214,12 +214,12 @@ class _Search:
         return state, _Place("done" if is_same and not drift else "rough", stalls=place.stalls)
 
     def clusters(self, state: State) -> np.ndarray:
-        """A component goes unlisted only if a listed one would take its rows cheaply."""
+        """A component goes unlisted only if a listed one would take each of its rows cheaply."""
         proposer, order = Proposer(self.rng, self.ascent, state), np.argsort(-state.counts)
         listed = are_clusters(state.counts, lambda component: proposer.best_unions[component])
         for k in order[~listed[order] & (state.counts[order] >= 0.5)].tolist():
             unions = proposer.unions([(k, j) for j in np.flatnonzero(listed).tolist()])
-            listed[k] = max(move.gain for move in unions) < -LISTING_ODDS
+            listed[k] = max(move.gain for move in unions) < -LISTING_ODDS * state.counts[k]
         return listed
 
     def _pass(self, state: State, step: int, tolerance: float) -> tuple[State, float]:
