@@ -38,6 +38,33 @@ def test_overdispersed_counts(seed):
     np.testing.assert_allclose(found.change_points, [50, 100, 150], atol=2)
 
 
+def test_a_rare_covariate_keeps_its_whole_effect():
+    x = 1.0 * (np.arange(400) % 20 == 7)
+    found = regimes(levels() + 20 * x, x)
+    assert_abac(found)
+    np.testing.assert_allclose(found.atoms["slope"], 20, atol=1.5)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("chance", [0.4, 0.7])
+def test_distinct_levels_that_switch_fast(chance, seed):
+    rng = np.random.default_rng(seed)
+    states = np.cumsum(rng.random(600) < chance) % 2
+    found = regimes(rng.normal(6.0 * states))
+    assert found.num_regimes == 2 and abs(np.mean(found.labels == states) - 0.5) > 0.48
+
+
+@pytest.mark.slow
+def test_a_state_too_small_to_list_still_predicts():
+    frame = pytest.importorskip("statsmodels.api").datasets.macrodata.load_pandas().data
+    pytest.importorskip("arviz")
+    post = fit(models.regimes(y := frame[["infl", "unemp"]].to_numpy()), y)
+    # The last four quarters have a state of their own.
+    terms = post.to_arviz(num_samples=500).log_likelihood["y"].values[0, :, -4:]
+    expected = np.logaddexp.reduce(terms) - np.log(500)
+    np.testing.assert_allclose(post["regimes"].log_density[-4:], expected, atol=1)
+
+
 def with_outlier(y, size):
     return y + size * (np.arange(len(y)) == 100)
 

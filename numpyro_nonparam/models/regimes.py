@@ -12,6 +12,7 @@ import numpy as np
 import numpyro
 
 from numpyro_nonparam.engine.regimes.design import choose_design
+from numpyro_nonparam.models.visits import line_setting, no_lines, visit_ages
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.inputs import as_covariates, column_names, select_columns
 from numpyro_nonparam.ops.sequences import least_jump, positions_in, tame
@@ -20,10 +21,18 @@ from numpyro_nonparam.processes import HDPHMM, remember
 
 # Many equally long arrays that are shorter than this are rows.
 _SHORTEST_ARRAY = 10
+# Too few for lines to recur.
+_FEWEST_STEPS = 20
 
 
 def regimes(
-    y: Any, x: Any = None, *, lags: int | None = None, trend: bool | None = None, **options: Any
+    y: Any,
+    x: Any = None,
+    *,
+    lags: int | None = None,
+    trend: bool | None = None,
+    restart: bool = True,
+    **options: Any,
 ) -> Callable[..., Any]:
     """
     A sticky HDP-HMM named ``"regimes"``, observed at the site ``"y"``. Each regime is a regression
@@ -32,7 +41,7 @@ def regimes(
 
     The model takes ``y`` and ``x`` as they are given here. Called without ``y`` it simulates
     ``num_steps`` steps, by default as many as ``x`` or the training series has. Its attributes
-    ``lags``, ``trend`` and ``family`` show what was chosen.
+    ``lags``, ``trend``, ``restarts`` and ``family`` show what was chosen.
 
     :param y: the training data: one series, with one column or several, or a list of series. NaN
         is a gap. It scales the prior, and decides the options that are left at ``None``.
@@ -41,6 +50,8 @@ def regimes(
         fit supports best.
     :param trend: whether each regresses on its position. By default it does if a quick fit finds
         that this explains changes away.
+    :param restart: whether a trend may count from the start of each visit. It then does if a quick
+        fit finds that lines recur in that form.
     :param options: passed to :class:`~numpyro_nonparam.HDPHMM`.
 
     >>> from numpyro_nonparam import StickVI
@@ -60,8 +71,18 @@ def regimes(
         None if x is None else column_names(x[0] if is_list and isinstance(x, list | tuple) else x)
     )
     given = _covariates(x, is_list, lengths, names)
-    values = np.vstack([tame(table, least) for table in tables]).reshape(-1, *shape)
-    design, family, stickiness = choose_design(values, positions_in(lengths), given, lags, trend)
+    table, tried = _tamed(tables, least, given), None
+    if (
+        restart
+        and (trend is None or trend)
+        and (~np.isnan(table)).sum(axis=0).min() >= _FEWEST_STEPS
+    ):
+        tried = line_setting(table, given)
+    ages = tried and visit_ages(tried, table, given, lengths)
+    design, family, stickiness, restarts = choose_design(
+        table.reshape(-1, *shape), positions_in(lengths), given, lags, trend, ages
+    )
+    lines = tried if tried and restarts else no_lines(len(least))
     logging.getLogger("numpyro_nonparam").info("models.regimes chose %s", design)
 
     family.columns, columns = first.columns, first.columns or range(len(least))
@@ -70,10 +91,12 @@ def regimes(
     labels += ["step"] * design.trend
     labels += names or [f"x{i}" for i in range(family.inputs.size - len(labels))]
     family.inputs = replace(family.inputs, columns=tuple(labels))
-    constants = family, design, least, names, x is not None, stickiness, sum(lengths)
+    constants = family, design, least, names, x is not None, stickiness, sum(lengths), lines
 
     def model(y: Any = None, x: Any = None, *, num_steps: int | None = None) -> None:
-        family, design, least, names, has_x, stickiness, steps = remember("regimes", constants)
+        family, design, least, names, has_x, stickiness, steps, lines = remember(
+            "regimes", constants
+        )
         if (x is not None) != has_x:
             raise ValueError(f"The model was made with{'' if has_x else 'out'} covariates `x`.")
         is_list, lengths = (
@@ -81,22 +104,33 @@ def regimes(
             [num_steps or (steps if x is None else len(x))],
         )
         if y is not None:
-            tables = [
-                tame(table, least) for table in _tables(y, family.columns, family.event_shape)
-            ]
+            tables = _tables(y, family.columns, family.event_shape)
             lengths = list(map(len, tables))
-            y = namespace(*tables).concatenate(tables).reshape(-1, *family.event_shape)
+        x = _covariates(x, is_list, lengths, names)
+        ages = positions_in(lengths) if lines.trend else None
+        if y is not None:
+            table = _tamed(tables, least, x)
+            y = table.reshape(-1, *family.event_shape)
+            ages = visit_ages(lines, table, x, lengths) if lines.trend else None
 
         settings: dict[str, Any] = {"stickiness": stickiness, **options}
         hmm = HDPHMM("regimes", family, **settings)
-        hmm = hmm.given(
-            _covariates(x, is_list, lengths, names), lags=design.lags, trend=design.trend
-        )
+        hmm = hmm.given(x, lags=design.lags, trend=design.trend, ages=ages)
         with numpyro.plate("steps", sum(lengths)):
             numpyro.sample("y", hmm.sequences(lengths) if is_list else hmm, obs=y)
 
-    vars(model).update(family=family, lags=design.lags, trend=design.trend)
+    vars(model).update(family=family, lags=design.lags, trend=design.trend, restarts=restarts)
     return model
+
+
+def _tamed(tables: list[Array], least: np.ndarray, x: Array) -> Array:
+    """The series end to end, each with its outliers pulled in."""
+    ends = np.cumsum(list(map(len, tables)))
+    parts = [
+        tame(table, least, x if x is None else x[end - len(table) : end])
+        for table, end in zip(tables, ends, strict=True)
+    ]
+    return namespace(*parts).concatenate(parts)
 
 
 def _is_list(y: Any, shape: tuple[int, ...] | None = None) -> bool:

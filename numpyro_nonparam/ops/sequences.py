@@ -19,24 +19,38 @@ def positions_in(lengths: Any) -> np.ndarray:
     return np.arange(np.sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
+def ages_along(is_new: Array) -> Array:
+    """
+    The steps since the last that is flagged, or since the first, along the last axis.
+
+    >>> ages_along(np.array([False, False, True, False]))
+    array([0, 1, 0, 1])
+    """
+    xp, steps = namespace(is_new), np.arange(is_new.shape[-1])
+    return steps - xp.maximum.accumulate(steps * is_new, axis=-1)
+
+
 class Design(NamedTuple):
     """A step's covariates are the ``lags`` steps before it, its position, and any others."""
 
     lags: int = 0
     trend: bool = False
 
-    def outside(self, positions: np.ndarray, x: Array) -> Array:
+    def outside(self, positions: Array, x: Array) -> Array:
         """The covariates that do not come from the series: ``(steps, 0 or more)``."""
         parts = [1.0 * positions[:, None][:, : int(self.trend)]]
         parts += [] if x is None else [x.reshape(len(x), -1)]
         return namespace(*parts).concatenate(parts, axis=1)
 
-    def covariates(self, table: Array, positions: np.ndarray, x: Array, start: Array) -> Array:
+    def covariates(
+        self, table: Array, positions: np.ndarray, x: Array, start: Array, ages: Array = None
+    ) -> Array:
         """
         :param table: steps by columns. A missing cell stands at the column's last value, or at
             ``start`` if its sequence has had none.
+        :param ages: what the trend counts, if not ``positions``.
         """
-        outside = self.outside(positions, x)
+        outside = self.outside(positions if ages is None else ages, x)
         if not self.lags:
             return outside
         xp = namespace(table, outside, start)
@@ -69,7 +83,18 @@ def least_jump(table: np.ndarray) -> np.ndarray:
     return np.array([np.median(own[own > 0]) if own.any() else 0.0 for own in jumps])
 
 
-def tame(table: Array, least: np.ndarray) -> Array:
+def _strays(table: Array) -> tuple[Array, Array]:
+    """The median of each cell's five nearest, and the third largest of 21 distances from those."""
+    xp, near = namespace(table), _windows(table, 2)
+    middle = (xp.maximum((~xp.isnan(near)).sum(axis=1, keepdims=True), 1) - 1) / 2
+    ends = [xp.take_along_axis(near, f(middle).astype(int), axis=1) for f in (xp.floor, xp.ceil)]
+    median = (ends[0] + ends[1])[:, 0] / 2
+    usual = -_windows(-xp.abs(table - median), 10)[:, 2]
+    # With fewer than three cells, the median cannot tell which one strays.
+    return xp.where(middle[:, 0] >= 1, median, table), usual
+
+
+def tame(table: Array, least: np.ndarray, x: Array = None) -> Array:
     """
     Pull in the gross outliers of a steps-by-columns array, which last one step or two.
 
@@ -77,13 +102,19 @@ def tame(table: Array, least: np.ndarray) -> Array:
     farthest of its 21 nearest does from theirs, or three times ``least``. For normal noise that is
     about five standard deviations. Jumps in level or in scale pass.
 
+    :param x: covariates, as a table. Where one strays further than is usual for it, the step may
+        stray as many times further, since that may be its effect.
+
     >>> tame(np.array([[0.0, 1, 0, 1, 99, 1, 0, 1, 0]]).T, np.ones(1)).T
     array([[0., 1., 0., 1., 4., 1., 0., 1., 0.]])
     """
-    xp, near = namespace(table), _windows(table, 2)
-    middle = (xp.maximum((~xp.isnan(near)).sum(axis=1, keepdims=True), 1) - 1) / 2
-    ends = [xp.take_along_axis(near, f(middle).astype(int), axis=1) for f in (xp.floor, xp.ceil)]
-    median = (ends[0] + ends[1])[:, 0] / 2
-    reach = 3 * xp.fmax(-_windows(-xp.abs(table - median), 10)[:, 2], least)
-    # With fewer than three cells, the median cannot tell which one strays.
-    return xp.where(middle[:, 0] >= 1, xp.clip(table, median - reach, median + reach), table)
+    xp, (median, usual) = namespace(table, x), _strays(table)
+    reach = 3 * xp.fmax(usual, least)
+    if x is not None and x.size:
+        centre, spread = _strays(1.0 * x)
+        distance = xp.abs(x - centre)
+        leverage = xp.where(
+            distance > spread, distance / xp.fmax(spread, 1e-12 * distance + 1e-30), 1
+        )
+        reach = reach * leverage.max(axis=1, keepdims=True)
+    return xp.clip(table, median - reach, median + reach)

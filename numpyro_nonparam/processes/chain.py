@@ -16,7 +16,7 @@ from numpyro.distributions import Distribution, MaskedDistribution
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.inputs import as_numbers, refuse
 from numpyro_nonparam.ops.markov import forward, sample_path
-from numpyro_nonparam.ops.sequences import Design, positions_in
+from numpyro_nonparam.ops.sequences import Design, ages_along, positions_in
 from numpyro_nonparam.processes.conditional import RowMixture, check_support
 
 Components = Callable[[Array], Distribution]
@@ -51,6 +51,8 @@ class MarkovMixture(RowMixture):
     design: Design | None = None
     """Set if the covariates are more than those that were given."""
     start: Array = 0.0
+    ages: Array = None
+    """Set if the trend restarts at every visit."""
     _masks: tuple[Array, ...] = ()
 
     def _with(self, **attributes: Any) -> Self:
@@ -152,7 +154,8 @@ class MarkovMixture(RowMixture):
         covariates, cells = self._given(shape, covariates), table
         if self.design is not None:
             start = convert(self.start).reshape(-1)
-            covariates = self.design.covariates(table, positions, covariates, start)
+            ages = None if self.ages is None else self._given(shape, convert(self.ages))
+            covariates = self.design.covariates(table, positions, covariates, start, ages)
             cells = self.design.scored(table, positions)
         scored = ~xp.isnan(cells).all(axis=1)
         stand_in = xp.nan_to_num(xp.asarray(cells)[scored.argmax()])
@@ -186,7 +189,9 @@ class MarkovMixture(RowMixture):
         positions, x = self._positions(shape), self._given(shape, self.covariates)
         labels = sample_path(keys[0], self.weights, self.transitions, positions == 0)
         lags = 0 if self.design is None else self.design.lags
-        x = x if self.design is None else self.design.outside(positions, x)
+        if self.design is not None:
+            is_new = (positions == 0) | (labels != jnp.roll(labels, 1))
+            x = self.design.outside(positions if self.ages is None else ages_along(is_new), x)
         past = jnp.broadcast_to(self.start, (lags, *self.event_shape))
         values = emit(keys[1], self.components, labels, x, past, positions == 0)
         return values.reshape(shape + self.event_shape), [labels.reshape(shape)]

@@ -93,7 +93,13 @@ class HDPHMM(MarkovMixture, DPMixture):
         return self._plain if covariates is None else self._conditional(covariates)  # type: ignore[misc]
 
     def given(  # type: ignore[override]
-        self, x: Any = None, *, lags: int = 0, trend: bool = False, start: Any = None
+        self,
+        x: Any = None,
+        *,
+        lags: int = 0,
+        trend: bool = False,
+        ages: Any = None,
+        start: Any = None,
     ) -> Self:
         """
         The distribution of steps with covariates. With ``lags`` or ``trend``, a step's covariates
@@ -105,6 +111,9 @@ class HDPHMM(MarkovMixture, DPMixture):
             the start of a sequence or after a gap, is conditioned on and not scored. Where other
             columns lack theirs, their last values stand in.
         :param trend: whether the position is a covariate.
+        :param ages: for a trend that restarts at every visit to a regime, each step's place in its
+            visit. They stand in for the positions, and are taken as known. Simulations and
+            forecasts count them from each switch.
         :param start: a typical step, from which simulations start. It is by default the family's
             centre, or 0. A function whose steps are vectors needs it, for their shape.
         """
@@ -114,6 +123,10 @@ class HDPHMM(MarkovMixture, DPMixture):
             raise ValueError("A chain needs all its steps in memory, so it cannot read `Batches`.")
         if not isinstance(lags, numbers.Integral) or lags < 0:
             raise ValueError(f"`lags` must be a whole number, at least 0; got {lags!r}.")
+        if ages is not None:
+            ages = as_parameter(ages, "ages")
+            if not trend or ages.ndim != 1 or (x is not None and len(x) != len(ages)):
+                raise ValueError("`ages` needs `trend=True`, and one number for each step.")
         if x is not None and not (lags or trend):
             rows = DPMixture.given(self.origin, x)
             own = self._with(component=rows.component, covariates=rows.covariates)
@@ -132,7 +145,8 @@ class HDPHMM(MarkovMixture, DPMixture):
                 f"`start` has shape {start.shape}, but a step has shape {component.event_shape}."
             )
         own = self._with(component=component, covariates=x, design=design, start=start)
-        own = own._with(_event_shape=component.event_shape)
+        own = own._with(_event_shape=component.event_shape, ages=ages)
+        own = own if ages is None else own.expand((len(ages),))
         return own if x is None else own.expand((len(x),))
 
     def _start(self, start: Any) -> Array:

@@ -81,6 +81,22 @@ def test_lags_and_trend_are_covariates():
     assert (after_gap != 0).tolist() == [False] * 5 + [True]
 
 
+def test_a_restarting_trend_simulates_from_each_switch():
+    def component():
+        top = numpyro.sample("top", dist.Uniform(1.0, 2.0))
+        return lambda row: dist.Delta(top + 10 * row[0])
+
+    hmm, ages = drawn(component)[0], np.zeros(2000)
+    y, (labels,) = hmm.given(trend=True, ages=ages).sample_with_intermediates(jax.random.key(0))
+    labels = np.asarray(labels)
+    for t in range(1, 2000):
+        ages[t] = (ages[t - 1] + 1) * (labels[t] == labels[t - 1])
+    assert np.sum(ages == 0) > 2
+    np.testing.assert_array_equal(np.asarray(y) // 10, ages)
+    with pytest.raises(ValueError, match="`ages` needs `trend=True`"):
+        hmm.given(lags=1, ages=ages)
+
+
 def test_an_autoregression_simulates_from_its_own_past():
     def component():
         return lambda row: dist.Normal(np.array([1.0]) + 0.7 * row[0] - 0.2 * row[1], 0.5)

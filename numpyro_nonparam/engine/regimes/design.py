@@ -22,6 +22,13 @@ _MOST_LAGS = 2
 _MARGIN, _TREND_MARGIN = 2.0, 20.0
 # A state flickers if it has more than this many visits, and they last under this many steps.
 _FLICKER_VISITS, _FLICKER_STEPS = 5.0, 3.0
+# Such states are more than skewed noise if steps are this sure of them, and each has this share.
+_SURE, _LEAST_SHARE = 0.97, 0.15
+# A restart and a switch coincide if they are within this share of a mean visit. The second is the
+# share that may fail to.
+_NEAR, _UNMATCHED = 0.15, 0.1
+# A rough search often leaves a state too many, which costs the bound less than this.
+_SLACK = 40.0
 
 
 class _Manner(NamedTuple):
@@ -44,17 +51,31 @@ _USUAL, _FIRM = _Manner(8.0, 0.025), _Manner(3.0, 10.0)
 class _Trial(NamedTuple):
     design: Design
     state: State
+    ages: np.ndarray | None = None
 
     @property
     def changes(self) -> float:
         return self.state.counts.moves.sum() - self.state.counts.moves.trace()
 
     @property
-    def flickers(self) -> bool:
+    def _flickering(self) -> np.ndarray:
         moves = self.state.counts.moves
         steps = moves.sum(axis=1)
         visits = steps - moves.diagonal()
-        return bool(np.any((visits > _FLICKER_VISITS) & (steps < _FLICKER_STEPS * visits)))
+        return np.flatnonzero((visits > _FLICKER_VISITS) & (steps < _FLICKER_STEPS * visits))
+
+    @property
+    def flickers(self) -> bool:
+        return bool(self._flickering.size)
+
+    def has_modes(self, cells: np.ndarray) -> bool:
+        """Whether the states that flicker are large, lie apart, and are not repeated values."""
+        seen = ~np.isnan(cells).all(axis=1)
+        probs = self.state.smoothed.probs[self._flickering][:, seen]
+        sizes = probs.sum(axis=1)
+        is_apart = np.all((probs**2).sum(axis=1) > _SURE * sizes)
+        is_varied = len(np.unique(np.nan_to_num(cells[seen]), axis=0)) > min(seen.sum() / 4, 30)
+        return bool(is_apart and is_varied and sizes.min() > _LEAST_SHARE * seen.sum())
 
 
 class _Designs:
@@ -76,18 +97,27 @@ class _Designs:
             index[stretches(self.rng, len(index), _TRIAL_STEPS)] if is_long else slice(None)
         )
 
-    def family(self, design: Design, manner: _Manner) -> tuple[RobustRegression, np.ndarray]:
+    def family(
+        self, design: Design, manner: _Manner, ages: Any = None
+    ) -> tuple[RobustRegression, np.ndarray]:
         """The family, and the covariates that it was made for."""
-        x = design.covariates(self.table, self.positions, self.x, self.start)
+        x = design.covariates(self.table, self.positions, self.x, self.start, ages)
         return RobustRegression.from_data(x if x.size else None, self.y, tails=manner.tails), x
 
-    def fit(self, design: Design, manner: _Manner, limit: int = _TRIAL_STATES) -> _Trial:
-        family, x = self.family(design, manner)
+    def fit(
+        self,
+        design: Design,
+        manner: _Manner,
+        limit: int = _TRIAL_STATES,
+        ages: Any = None,
+        is_rough: bool = True,
+    ) -> _Trial:
+        family, x = self.family(design, manner, ages)
         steps = Steps(family, family.encode(self.cells, x), self.scored, self.positions == 0)
         steps = steps.take(np.arange(len(steps))[self.index])
         chain = Chain(Concentrations(1.0, 1.0, manner.stickiness(steps.kept.sum())))
-        found = fit_chain(self.rng, steps, chain, _ROUGH, limit=limit, is_rough=True)
-        return _Trial(design, found.state)
+        found = fit_chain(self.rng, steps, chain, _ROUGH, limit=limit, is_rough=is_rough)
+        return _Trial(design, found.state, ages)
 
     def best(self, orders: list[int], trend: bool | None, manner: _Manner) -> _Trial:
         trials = [self.fit(Design(order, bool(trend)), manner) for order in orders]
@@ -101,15 +131,64 @@ class _Designs:
                 best = trial
         return best
 
+    def restarted(self, best: _Trial, order: int, manner: _Manner, ages: np.ndarray) -> _Trial:
+        """A trend that restarts at every visit, if it beats ``best``; otherwise ``best``."""
+        if np.sum(ages == 0) < 3 or np.array_equal(ages, self.positions):
+            return best
+        for lags in sorted({order, best.design.lags}):
+            trial = self.fit(Design(lags, True), manner, ages=ages)
+            if abs(trial.state.bound - best.state.bound) < _SLACK or (
+                trial.state.bound > best.state.bound and not self._recurs(trial, ages)
+            ):
+                trial = self.fit(trial.design, manner, ages=ages, is_rough=False)
+            margin = _MARGIN if trial.state.size < best.state.size else _TREND_MARGIN
+            if trial.state.bound > best.state.bound + margin and self._recurs(trial, ages):
+                best = trial
+        return best
+
+    def _recurs(self, trial: _Trial, ages: np.ndarray) -> bool:
+        """
+        Whether a regime comes back, and the trend restarts just where the chain switches. Only then
+        has the bound paid for the restarts, which were fitted to the same steps.
+        """
+        steps = np.arange(len(ages))[self.index]
+        follows = (np.diff(steps, prepend=-2) == 1) & (self.positions[steps] > 0)
+        labels = trial.state.smoothed.probs.argmax(axis=0)
+        switches = steps[follows & (labels != np.roll(labels, 1))]
+        restarts = steps[follows & (ages[steps] == 0)]
+        # Within a gap, neither can be placed.
+        clock = np.cumsum(self.scored)
+        near = np.abs(clock[switches, None] - clock[restarts]) <= _NEAR * clock[-1] / np.sum(
+            ages == 0
+        )
+        unmatched = np.sum(~near.any(axis=0)) + np.sum(~near.any(axis=1))
+        return bool(
+            unmatched <= _UNMATCHED * len(restarts) and np.sum(ages == 0) > trial.state.size
+        )
+
+
+class Choice(NamedTuple):
+    design: Design
+    family: RobustRegression
+    stickiness: float
+    restarts: bool
+    """Whether the trend counts from the start of each visit."""
+
 
 def choose_design(
-    y: np.ndarray, positions: np.ndarray, x: Any, lags: int | None, trend: bool | None
-) -> tuple[Design, RobustRegression, float]:
+    y: np.ndarray,
+    positions: np.ndarray,
+    x: Any,
+    lags: int | None,
+    trend: bool | None,
+    ages: np.ndarray | None = None,
+) -> Choice:
     """
     The covariates, the family and the stickiness for a series.
 
     :param y: the sequences, end to end, with NaN in the gaps.
     :param lags: with ``trend``, what the user has fixed.
+    :param ages: each step's place in its visit, if a trend in those is to be tried.
     """
     table = y.reshape(len(y), -1)
     present = ~np.isnan(table)
@@ -122,19 +201,23 @@ def choose_design(
     orders = list(filter(is_affordable, range(_MOST_LAGS + 1))) if lags is None else [lags]
     designs = _Designs(y, positions, x, orders[-1])
     best, manner = designs.best(orders, trend, _USUAL), _USUAL
+    if ages is not None:
+        best = designs.restarted(best, orders[0], manner, ages)
     if best.flickers and best.design.lags > orders[0]:
         # Among more levels than a trial has states, lags win by taking the jumps for outliers.
         roomy = designs.fit(Design(orders[0], bool(trend)), _USUAL, 4 * _TRIAL_STATES)
         best = max(best, roomy, key=lambda trial: trial.state.bound)
-    if best.flickers:
+    if best.flickers and not best.has_modes(designs.cells[designs.index]):
         # States that outlast a firm hold are taken to be real.
         firm = designs.best(orders, trend, _FIRM)
+        firm = firm if ages is None else designs.restarted(firm, orders[0], _FIRM, ages)
         if firm.state.size < best.state.size and not firm.flickers:
             best, manner = firm, _FIRM
-    return (
+    return Choice(
         best.design,
-        designs.family(best.design, manner)[0],
+        designs.family(best.design, manner, best.ages)[0],
         manner.stickiness(present.any(axis=1).sum()),
+        best.ages is not None,
     )
 
 

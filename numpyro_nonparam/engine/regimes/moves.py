@@ -204,9 +204,13 @@ class Proposer:
 
         points = steps.family.coordinates(steps.x)
         if found := bisections(points, 1.0 * steps.kept, whole.smoothed.log_evidence):
-            parts = np.eye(2)[:, 1 * found[self.rng.integers(len(found))]]
-            statistics = steps.score(whole.natural[[0, 0]])[1](parts)
-            cuts.append((statistics, parts[:, :-1] @ parts[:, 1:].T))
+            summarize = steps.score(whole.natural[[0, 0]])[1]
+            halves = [np.eye(2)[:, 1 * side] for side in found]
+            pairs = np.array(list(map(summarize, halves)))
+            # One at random; and the best, which parts levels that take turns too fast for any run.
+            best = int(self._evidence(pairs).sum(axis=1).argmax())
+            for i in {int(self.rng.integers(len(found))), best}:
+                cuts.append((pairs[i], halves[i][:, :-1] @ halves[i][:, 1:].T))
         return cuts
 
     def _parted(self, sides: np.ndarray, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -58,9 +58,8 @@ class ConjugateChain(Block):
 
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
         own, family = self.own, self.own.family
-        order, sizes, initial, transitions = self.transitions.posterior(fitted)
+        order, *chain = self.transitions.posterior(fitted)
         prior = family.prior({key: fitted[site].start for key, site in own.hyper.items()})
         posteriors = factors.posteriors(fitted[own.atoms], family, prior)
         parameters = jax.tree.map(lambda a, b: np.concatenate([a[order], [b]]), posteriors, prior)
-        scores = ConjugateScores(own, initial, transitions, parameters)
-        return {own.name: scores.summary(sizes, transitions[:-1, :-1])}
+        return {own.name: ConjugateScores(own, parameters, *chain).regimes()}

@@ -78,15 +78,22 @@ class Drawn:
 
         return self._compiled(mean)(self.draws, self.slots, reading.covariates, probs)
 
-    def emit(self, seed: int, paths: np.ndarray, x: Array, past: np.ndarray) -> np.ndarray:
-        """Values along each path of regimes, under each draw in turn."""
+    def emit(
+        self, seed: int, paths: np.ndarray, x: Array, past: np.ndarray, ages: Array = None
+    ) -> np.ndarray:
+        """
+        Values along each path of regimes, under each draw in turn.
 
-        def simulate(draws: Any, labels: Array, x: Array, past: Array, seed: Array) -> Array:
-            def one(key: Array, draw: Any, labels: Array) -> Array:
-                return emit(key, self.build(draw), labels, x, past, np.zeros(len(labels), bool))
+        :param ages: for each path, what replaces the first column of ``x``.
+        """
 
-            return jax.vmap(one)(jax.random.split(jax.random.key(seed), len(labels)), draws, labels)
+        def simulate(each: tuple[Any, Array, Array], x: Array, past: Array, seed: Array) -> Array:
+            def one(key: Array, draw: Any, labels: Array, ages: Array) -> Array:
+                own = x if ages is None else x.at[:, 0].set(ages)
+                return emit(key, self.build(draw), labels, own, past, np.zeros(len(labels), bool))
+
+            return jax.vmap(one)(jax.random.split(jax.random.key(seed), len(paths)), *each)
 
         which = np.arange(len(paths)) % len(self.slots)
         labels = np.take_along_axis(self.slots[which], paths, axis=1)
-        return self._compiled(simulate)(take(self.draws, which), labels, x, past, seed)
+        return self._compiled(simulate)((take(self.draws, which), labels, ages), x, past, seed)

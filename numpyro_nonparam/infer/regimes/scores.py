@@ -15,7 +15,7 @@ from numpyro_nonparam.infer.regimes.drawn import Drawn
 from numpyro_nonparam.infer.regimes.sites import ChainSites
 from numpyro_nonparam.ops.arrays import take
 from numpyro_nonparam.ops.inputs import as_covariates, select_columns
-from numpyro_nonparam.ops.sequences import Design
+from numpyro_nonparam.ops.sequences import Design, ages_along
 from numpyro_nonparam.ops.series import Series, fill_forward
 from numpyro_nonparam.ops.smoothing import Smoothed, smooth
 from numpyro_nonparam.posterior.estimates import atom_draws
@@ -97,7 +97,13 @@ class Scores(ABC):
             before = np.tile(np.ravel(chain.start), (chain.design.lags, 1))
             table = fill_forward(np.vstack([before, reading.table[steps]]))
             past = table[::-1][: len(before)].reshape(len(before), *chain.event_shape)
-        return self.drawn.emit(seed, paths, x, past)
+        if chain.ages is None:
+            return self.drawn.emit(seed, paths, x, past)
+        last = steps.stop - 1
+        is_new = np.diff(paths, prepend=self._smoothed[0][last].argmax()) != 0
+        age = reading.covariates[last, past.size] + 1
+        ages = ages_along(is_new) + age * (is_new.cumsum(axis=1) == 0)
+        return self.drawn.emit(seed, paths, x, past, ages)
 
     def _future(self, chain: Any, x: Any, count: int) -> Any:
         """The checked covariates of the steps to come."""
@@ -121,12 +127,20 @@ class MeanChain(Scores):
     """
     A variational fit, whose steps are labelled under the mean transitions.
 
-    :param initial: with ``transitions``, for the regimes and then one state for all the others.
+    :param sizes: those of the regimes.
+    :param initial: with ``transitions``, for the regimes, then any states too small to list, and
+        then one state for all the others.
     """
 
-    def __init__(self, sites: ChainSites, initial: np.ndarray, transitions: np.ndarray) -> None:
+    def __init__(
+        self, sites: ChainSites, sizes: np.ndarray, initial: np.ndarray, transitions: np.ndarray
+    ) -> None:
         super().__init__(sites)
-        self.initial, self.transitions = initial, transitions
+        self.sizes, self.initial, self.transitions = sizes, initial, transitions
+        self.listed = slice(len(sizes))
+
+    def regimes(self) -> Regimes:
+        return self.summary(self.sizes, self.transitions[self.listed, self.listed])
 
     @abstractmethod
     def _expected(self) -> np.ndarray:
@@ -134,11 +148,12 @@ class MeanChain(Scores):
 
     @abstractmethod
     def _predictive(self) -> np.ndarray:
-        """Each step's log predictive density in each regime, and last in a new one."""
+        """Each step's log predictive density in each state, and last in a new one."""
 
     def _label(self) -> tuple[np.ndarray, np.ndarray]:
-        chain = self._expected(), self.initial[:-1], self.transitions[:-1, :-1]
-        found = self._smooth(*chain, differ=1 - np.eye(len(self.initial) - 1))
+        own = self.listed
+        chain = self._expected(), self.initial[own], self.transitions[own, own]
+        found = self._smooth(*chain, differ=1 - np.eye(len(self.sizes)))
         return found.probs.T, np.minimum(found.changes, 1)  # type: ignore[arg-type]
 
     def _score(self) -> np.ndarray:
@@ -147,17 +162,11 @@ class MeanChain(Scores):
 
 
 class ConjugateScores(MeanChain):
-    """:param parameters: the posteriors of the regimes, and last the prior."""
+    """:param parameters: the posteriors of the states, and last the prior."""
 
-    def __init__(
-        self,
-        sites: ChainSites,
-        initial: np.ndarray,
-        transitions: np.ndarray,
-        parameters: Parameters,
-    ) -> None:
-        super().__init__(sites, initial, transitions)
-        self.parameters, self.posteriors = parameters, take(parameters, slice(-1))
+    def __init__(self, sites: ChainSites, parameters: Parameters, *chain: np.ndarray) -> None:
+        super().__init__(sites, *chain)
+        self.parameters, self.posteriors = parameters, take(parameters, self.listed)
 
     def _expected(self) -> np.ndarray:
         return self.sites.steps.score(self.sites.family.natural(self.posteriors))[0]

@@ -85,9 +85,8 @@ class ChainTerms(ProcessTerms):
         )
 
     def summary(self, joint: Joint, fitted: dict[str, Fitted], vectors: np.ndarray) -> Any:
-        order, sizes, initial, transitions = self.transitions.posterior(fitted)
-        scores = _Scores(self, joint, vectors, order, initial, transitions)
-        return scores.summary(sizes, transitions[:-1, :-1])
+        order, *chain = self.transitions.posterior(fitted)
+        return _Scores(self, joint, vectors, order, *chain).regimes()
 
 
 class _Scores(MeanChain):
@@ -95,8 +94,9 @@ class _Scores(MeanChain):
         self, terms: ChainTerms, joint: Joint, vectors: np.ndarray, order: np.ndarray, *chain: Any
     ) -> None:
         super().__init__(terms.own, *chain)
-        self.terms, self.order, self.run = terms, order, lambda vector: joint.run(vector)[0]
-        slots = np.tile(order, (len(vectors), 1))
+        self.terms, self.run = terms, lambda vector: joint.run(vector)[0]
+        self.held, self.order = order, order[self.listed]
+        slots = np.tile(self.order, (len(vectors), 1))
         self.drawn = Drawn.of_model(terms.name, self.run, vectors, slots)
 
     @cached_property
@@ -106,7 +106,7 @@ class _Scores(MeanChain):
         # The last slot is the least likely to be in use, and then stands for a new regime.
         for terms in self.drawn.log_likelihoods(self.sites.reading)():
             mean += terms[self.order] / count
-            predictive = np.logaddexp(predictive, terms[[*self.order, -1]] - np.log(count))
+            predictive = np.logaddexp(predictive, terms[[*self.held, -1]] - np.log(count))
         return np.asarray(mean), np.asarray(predictive)
 
     def _expected(self) -> np.ndarray:

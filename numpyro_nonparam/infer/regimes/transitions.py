@@ -99,13 +99,15 @@ class Transitions:
 
     def posterior(self, fitted: dict[str, Fitted]) -> tuple[np.ndarray, ...]:
         """
-        The regimes' slots and sizes, largest first, and the mean chances of first states and of
-        moves among them. Those have a last state more, which stands for all the others.
+        The slots of the regimes, largest first, and then of states too small to list; the regimes'
+        sizes; and the mean chances of first states and of moves among those slots. The chances have
+        a last state more, which stands for all the others.
         """
         sites = self.sites
         refuse_changed_units(sites.name, fitted[self.units].start, sites.process)
         sizes = fitted[self.sizes].start
-        order = in_use(sizes, fitted[self.listed].start)
+        listed = in_use(sizes, fitted[self.listed].start)
+        order = np.r_[listed, np.setdiff1d(np.flatnonzero(sizes >= 0.5), listed)]
         medians = {
             key: biject_to(self._prior(key).support)(factors.normal_parameters(fitted[site])[0])
             for key, site in self.learned.items()
@@ -116,4 +118,4 @@ class Transitions:
         weights = np.append(weights[order], np.delete(weights, order).sum())
         rows = np.vstack([rows[order][:, order], own.rows(weights)[-1, :-1] / own.total])
         rest = np.maximum(1 - rows.sum(axis=1, keepdims=True), 0)
-        return order, sizes[order], weights, np.hstack([rows, rest])
+        return order, sizes[listed], weights, np.hstack([rows, rest])
