@@ -12,7 +12,7 @@ import numpy as np
 import numpyro
 
 from numpyro_nonparam.engine.regimes.design import choose_design
-from numpyro_nonparam.models.visits import line_setting, no_lines, visit_ages
+from numpyro_nonparam.models.visits import line_setting, visit_ages
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.inputs import as_covariates, column_names, select_columns
 from numpyro_nonparam.ops.sequences import least_jump, positions_in, tame
@@ -82,7 +82,7 @@ def regimes(
     design, family, stickiness, restarts = choose_design(
         table.reshape(-1, *shape), positions_in(lengths), given, lags, trend, ages
     )
-    lines = tried if tried and restarts else no_lines(len(least))
+    lines = tried if restarts else None
     logging.getLogger("numpyro_nonparam").info("models.regimes chose %s", design)
 
     family.columns, columns = first.columns, first.columns or range(len(least))
@@ -107,11 +107,11 @@ def regimes(
             tables = _tables(y, family.columns, family.event_shape)
             lengths = list(map(len, tables))
         x = _covariates(x, is_list, lengths, names)
-        ages = positions_in(lengths) if lines.trend else None
+        ages = lines and positions_in(lengths)
         if y is not None:
             table = _tamed(tables, least, x)
             y = table.reshape(-1, *family.event_shape)
-            ages = visit_ages(lines, table, x, lengths) if lines.trend else None
+            ages = lines and visit_ages(lines, table, x, lengths)
 
         settings: dict[str, Any] = {"stickiness": stickiness, **options}
         hmm = HDPHMM("regimes", family, **settings)

@@ -14,7 +14,6 @@ import numpy as np
 from numpyro_nonparam.engine.regimes.visits import visit_edges
 from numpyro_nonparam.engine.segments.design import Design
 from numpyro_nonparam.engine.segments.steps import Steps, Track
-from numpyro_nonparam.families import LinearRegression
 from numpyro_nonparam.models.change_defaults import Setting, Trials
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.sequences import positions_in
@@ -32,11 +31,6 @@ def line_setting(table: np.ndarray, x: Array) -> Setting | None:
     trials = Trials(table[own], tuple(range(table.shape[1])), x if x is None else x[own], names, 0)
     setting = trials.choose((True, False)).setting
     return setting if setting.trend else None
-
-
-def no_lines(columns: int) -> Setting:
-    """A setting without a trend. A file loads only into a model that has a family where it has."""
-    return Setting(LinearRegression(np.zeros((2, columns)), 1.0, columns + 1.0, 1.0), False, 0, 1.0)
 
 
 def visit_ages(setting: Setting, table: Array, x: Array, lengths: list[int]) -> Array:
