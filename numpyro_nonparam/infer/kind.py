@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numpyro_nonparam.infer.block import Block
-from numpyro_nonparam.infer.crp_part import Options, Part
+from numpyro_nonparam.infer.gibbs.part import Options, Part
 from numpyro_nonparam.infer.structure import Structure
 
 

@@ -3,12 +3,12 @@
 
 from numpyro_nonparam.infer import regimes, segments, topics
 from numpyro_nonparam.infer.conjugate_mixture import ConjugateMixture
-from numpyro_nonparam.infer.crp_collapsed import CollapsedPart
-from numpyro_nonparam.infer.crp_explicit import ExplicitPart
-from numpyro_nonparam.infer.crp_features import FeaturePart, features_from_draws
-from numpyro_nonparam.infer.crp_mixture import ClosedForm, mixture_from_draws
-from numpyro_nonparam.infer.crp_part import Options, Part
-from numpyro_nonparam.infer.feature_coupled import feature_block
+from numpyro_nonparam.infer.features.coupled import feature_block
+from numpyro_nonparam.infer.gibbs.collapsed import CollapsedPart
+from numpyro_nonparam.infer.gibbs.explicit import ExplicitPart
+from numpyro_nonparam.infer.gibbs.features import FeaturePart, features_from_draws
+from numpyro_nonparam.infer.gibbs.mixture import ClosedForm, mixture_from_draws
+from numpyro_nonparam.infer.gibbs.part import Options, Part
 from numpyro_nonparam.infer.kind import Kind
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.processes import DPMixture

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from numpyro_nonparam.infer.crp_features import nearest_slots
 from numpyro_nonparam.infer.factors import Fitted
+from numpyro_nonparam.infer.gibbs.features import nearest_slots
 from numpyro_nonparam.infer.identity import Identity, refuse_model
 from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.plan import Plan

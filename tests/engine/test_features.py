@@ -10,9 +10,9 @@ from scipy.special import gammaln, logsumexp
 from benchmarks.feature_problems import planted
 from numpyro_nonparam.allocations.features import Energy, entropy, harmonic, log_pattern_prior
 from numpyro_nonparam.distributions import IndianBuffetProcess
-from numpyro_nonparam.engine.feature_linear import LinearFeatures, Priors, Statistics, Table
-from numpyro_nonparam.engine.feature_scales import GRID, Known, Learned
-from numpyro_nonparam.engine.feature_sticks import fit_sticks
+from numpyro_nonparam.engine.features.linear import LinearFeatures, Priors, Statistics, Table
+from numpyro_nonparam.engine.features.scales import GRID, Known, Learned
+from numpyro_nonparam.engine.features.sticks import fit_sticks
 
 
 def patterns(size):

@@ -11,7 +11,7 @@ from numpyro.infer.autoguide import AutoNormal
 
 from benchmarks.feature_problems import five_features, matched, planted, planted_bernoulli
 from numpyro_nonparam import IBP, AutoIBPGuide, AutoStickGuide, DPMixture, Posterior
-from numpyro_nonparam.infer.feature_factors import FeatureDraws
+from numpyro_nonparam.infer.features.factors import FeatureDraws
 from numpyro_nonparam.truncation import TruncationWarning
 from tests.feature_helpers import assert_recovers, bernoulli, feature_model, known_noise
 from tests.helpers import fit, fit_svi, four_blobs_model

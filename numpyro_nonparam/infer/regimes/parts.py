@@ -18,10 +18,10 @@ from numpyro_nonparam.engine.regimes.design import guess_labels
 from numpyro_nonparam.engine.regimes.franchise import Franchise, Tables, holds_all, reported_rows
 from numpyro_nonparam.engine.regimes.search import fit_chain
 from numpyro_nonparam.families.student_t import HeavyTails
-from numpyro_nonparam.infer.crp_explicit import ExplicitPart
-from numpyro_nonparam.infer.crp_mixture import MixturePart
-from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values
-from numpyro_nonparam.infer.crp_part import Draw, Options, Part, PartState, Phase, Summarized
+from numpyro_nonparam.infer.gibbs.explicit import ExplicitPart
+from numpyro_nonparam.infer.gibbs.mixture import MixturePart
+from numpyro_nonparam.infer.gibbs.model import Evaluation, Shared, Values
+from numpyro_nonparam.infer.gibbs.part import Draw, Options, Part, PartState, Phase, Summarized
 from numpyro_nonparam.infer.regimes.sampled import condense, regimes_from_draws
 from numpyro_nonparam.infer.regimes.sites import ChainSites
 from numpyro_nonparam.infer.structure import Structure

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_nonparam.infer.crp_model import Shared, Values, evaluate
-from numpyro_nonparam.infer.crp_summary import thinned
+from numpyro_nonparam.infer.gibbs.model import Shared, Values, evaluate
+from numpyro_nonparam.infer.gibbs.summary import thinned
 from numpyro_nonparam.infer.mixture_terms import ProcessTerms
 from numpyro_nonparam.infer.regimes.drawn import Drawn
 from numpyro_nonparam.infer.regimes.scores import Scores

@@ -12,8 +12,8 @@ from numpyro_nonparam.engine.segments.design import parts_of
 from numpyro_nonparam.engine.segments.search import Solution, solve, tuned
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings
-from numpyro_nonparam.infer.crp_model import Shared
 from numpyro_nonparam.infer.factors import Factor, Fitted
+from numpyro_nonparam.infer.gibbs.model import Shared
 from numpyro_nonparam.infer.segments.coupled import Coupled
 from numpyro_nonparam.infer.segments.factors import atoms_factor, changes_factor, tables
 from numpyro_nonparam.infer.segments.reading import Reading, split

@@ -10,8 +10,8 @@ import numpy as np
 
 from numpyro_nonparam.engine.progress import Progress, Stopping
 from numpyro_nonparam.engine.segments.search import resample
-from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values
-from numpyro_nonparam.infer.crp_part import Draw, Options, Part, PartState, Phase, Summarized
+from numpyro_nonparam.infer.gibbs.model import Evaluation, Shared, Values
+from numpyro_nonparam.infer.gibbs.part import Draw, Options, Part, PartState, Phase, Summarized
 from numpyro_nonparam.infer.segments.coupled import Coupled
 from numpyro_nonparam.infer.segments.reading import Reading, split
 from numpyro_nonparam.infer.structure import Structure

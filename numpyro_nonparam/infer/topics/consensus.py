@@ -12,7 +12,7 @@ from numpyro_nonparam.engine.ascent import expectations
 from numpyro_nonparam.engine.topics.groups import GroupedRows
 from numpyro_nonparam.families.base import Family, Hyper
 from numpyro_nonparam.infer import factors
-from numpyro_nonparam.infer.crp_model import Values
+from numpyro_nonparam.infer.gibbs.model import Values
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.topics.reading import Found, Reading
 from numpyro_nonparam.ops.arrays import normalize

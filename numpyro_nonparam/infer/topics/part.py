@@ -18,8 +18,8 @@ from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.engine.topics.gibbs import Observations, Seating, Tokens
 from numpyro_nonparam.engine.topics.search import MOST_TOPICS
 from numpyro_nonparam.infer.block import Settings
-from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values
-from numpyro_nonparam.infer.crp_part import (
+from numpyro_nonparam.infer.gibbs.model import Evaluation, Shared, Values
+from numpyro_nonparam.infer.gibbs.part import (
     Draw,
     Options,
     Part,

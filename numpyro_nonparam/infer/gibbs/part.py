@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numpyro_nonparam.infer.block import roomy_size
-from numpyro_nonparam.infer.crp_model import Evaluation, OneComponent, Shared, Values
+from numpyro_nonparam.infer.gibbs.model import Evaluation, OneComponent, Shared, Values
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
 

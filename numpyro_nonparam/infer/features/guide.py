@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nonparam.engine.feature_encoder import encode, fit_encoder
-from numpyro_nonparam.infer import feature_factors
+from numpyro_nonparam.engine.features.encoder import encode, fit_encoder
 from numpyro_nonparam.infer.factors import Factor, Fitted
-from numpyro_nonparam.infer.feature_sites import FeatureSites, observed_cells
+from numpyro_nonparam.infer.features import factors as feature_factors
+from numpyro_nonparam.infer.features.sites import FeatureSites, observed_cells
 from numpyro_nonparam.infer.guide import AutoStickGuide
 from numpyro_nonparam.infer.plan import Fit, Plan
 from numpyro_nonparam.infer.proposal import Proposal

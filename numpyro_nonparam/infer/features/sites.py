@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import expit, logit
 
-from numpyro_nonparam.engine.feature_relaxed import CERTAIN
-from numpyro_nonparam.engine.feature_sticks import stick_log_odds
+from numpyro_nonparam.engine.features.relaxed import CERTAIN
+from numpyro_nonparam.engine.features.sticks import stick_log_odds
 from numpyro_nonparam.infer.factors import Factor, Fitted, normal_parameters
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Site, masks, unwrap
@@ -126,7 +126,9 @@ class FeatureSites:
         ranks = fitted[self.listed].start
         return np.argsort(ranks[ranks > 0], kind="stable")
 
-    def summary(self, fitted: dict[str, Fitted], scores: FeatureScores, order: Any = None) -> dict[str, Any]:
+    def summary(
+        self, fitted: dict[str, Fitted], scores: FeatureScores, order: Any = None
+    ) -> dict[str, Any]:
         """:param order: the features to list, if not all that are in use."""
         call, sticks = self.structure.call, np.array(normal_parameters(fitted[self.sticks]))
         tables = [

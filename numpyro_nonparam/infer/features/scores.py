@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 from scipy.special import expit, rel_entr
 
-from numpyro_nonparam.engine.feature_passes import FeatureRows
-from numpyro_nonparam.engine.feature_rows import Loadings, Table, energies
-from numpyro_nonparam.engine.feature_scales import Learned
+from numpyro_nonparam.engine.features.passes import FeatureRows
+from numpyro_nonparam.engine.features.rows import Loadings, Table, energies
+from numpyro_nonparam.engine.features.scales import Learned
 from numpyro_nonparam.infer.factors import Fitted, normal_parameters
-from numpyro_nonparam.infer.feature_form import LinearForm
+from numpyro_nonparam.infer.features.form import LinearForm
 from numpyro_nonparam.ops.batches import Batches, joined_rows, loaded
 from numpyro_nonparam.ops.memory import refuse_large
 

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from numpyro_nonparam.engine import feature_proposals as proposals
 from numpyro_nonparam.engine.checkpoint import Checkpoint
-from numpyro_nonparam.engine.feature_linear import State
-from numpyro_nonparam.engine.feature_proposals import Move
+from numpyro_nonparam.engine.features import proposals
+from numpyro_nonparam.engine.features.linear import State
+from numpyro_nonparam.engine.features.proposals import Move
 from numpyro_nonparam.engine.progress import Progress, Stopping
 
 MOST_FEATURES = 200

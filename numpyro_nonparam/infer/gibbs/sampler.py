@@ -13,8 +13,8 @@ from numpyro.infer.hmc import hmc
 from numpyro.ops.provenance import eval_provenance
 
 from numpyro_nonparam.engine.gibbs.slices import slice_step
-from numpyro_nonparam.infer.crp_model import Layout, OneComponent, Shared, Values, evaluate
-from numpyro_nonparam.infer.crp_part import Options, PartState, Phase
+from numpyro_nonparam.infer.gibbs.model import Layout, OneComponent, Shared, Values, evaluate
+from numpyro_nonparam.infer.gibbs.part import Options, PartState, Phase
 from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array

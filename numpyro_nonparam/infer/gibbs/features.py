@@ -13,13 +13,13 @@ from numpyro_nonparam.engine.gibbs.buffet import LinearBuffet
 from numpyro_nonparam.engine.gibbs.precision import in_float64
 from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.infer.block import Settings
-from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values, evaluate
-from numpyro_nonparam.infer.crp_part import Draw, Options, Part, PartState, Phase, Summarized
-from numpyro_nonparam.infer.crp_summary import thinned
 from numpyro_nonparam.infer.factors import Fitted
-from numpyro_nonparam.infer.feature_form import LinearForm, NotLinear
-from numpyro_nonparam.infer.feature_linear import LinearFeatureBlock
-from numpyro_nonparam.infer.feature_sites import FeatureSites, check_resolution, vector_sites
+from numpyro_nonparam.infer.features.form import LinearForm, NotLinear
+from numpyro_nonparam.infer.features.linear import LinearFeatureBlock
+from numpyro_nonparam.infer.features.sites import FeatureSites, check_resolution, vector_sites
+from numpyro_nonparam.infer.gibbs.model import Evaluation, Shared, Values, evaluate
+from numpyro_nonparam.infer.gibbs.part import Draw, Options, Part, PartState, Phase, Summarized
+from numpyro_nonparam.infer.gibbs.summary import thinned
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import unwrap
 from numpyro_nonparam.ops.arrays import Array, take

@@ -14,9 +14,9 @@ from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.engine.search import fit_mixture
 from numpyro_nonparam.engine.slot_start import gaussian_guess
 from numpyro_nonparam.infer.conjugate_mixture import ConjugateMixture, is_plain
-from numpyro_nonparam.infer.crp_model import Evaluation, Shared, Values
-from numpyro_nonparam.infer.crp_part import Options, Part, PartState, Summarized
-from numpyro_nonparam.infer.crp_summary import DrawnRows, TrainingRows
+from numpyro_nonparam.infer.gibbs.model import Evaluation, Shared, Values
+from numpyro_nonparam.infer.gibbs.part import Options, Part, PartState, Summarized
+from numpyro_nonparam.infer.gibbs.summary import DrawnRows, TrainingRows
 from numpyro_nonparam.infer.observed import uses_with_data
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array

@@ -13,9 +13,9 @@ import numpyro.distributions as dist
 from numpyro.distributions.transforms import biject_to
 from numpyro.ops.provenance import eval_provenance
 
-from numpyro_nonparam.engine.feature_linear import NO_INTERCEPT, Priors
-from numpyro_nonparam.engine.feature_scales import GRID, Known, Learned, Positive
-from numpyro_nonparam.infer.feature_sites import FeatureSites, as_float64, is_unscaled
+from numpyro_nonparam.engine.features.linear import NO_INTERCEPT, Priors
+from numpyro_nonparam.engine.features.scales import GRID, Known, Learned, Positive
+from numpyro_nonparam.infer.features.sites import FeatureSites, as_float64, is_unscaled
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, execute, masks, placeholder, unwrap
 from numpyro_nonparam.ops.arrays import Array

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import expit, log_expit, logit, ndtri
 
 from numpyro_nonparam.engine.descent import climb
-from numpyro_nonparam.engine.feature_scales import Belief
+from numpyro_nonparam.engine.features.scales import Belief
 
 _DRAWS = 512
 

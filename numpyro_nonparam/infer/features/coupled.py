@@ -10,10 +10,10 @@ from numpyro_nonparam.allocations.mixture import stick_posterior
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings
 from numpyro_nonparam.infer.factors import Fitted
-from numpyro_nonparam.infer.feature_form import NotLinear
-from numpyro_nonparam.infer.feature_gradient import RelaxedFeatureBlock
-from numpyro_nonparam.infer.feature_linear import LinearFeatureBlock
-from numpyro_nonparam.infer.feature_sites import FeatureSites
+from numpyro_nonparam.infer.features.form import NotLinear
+from numpyro_nonparam.infer.features.gradient import RelaxedFeatureBlock
+from numpyro_nonparam.infer.features.linear import LinearFeatureBlock
+from numpyro_nonparam.infer.features.sites import FeatureSites
 from numpyro_nonparam.infer.gradient_block import GradientBlock
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.processes import DPMixture

@@ -18,9 +18,9 @@ from numpyro_nonparam.engine.gibbs.restaurant import Restaurant, count, reassign
 from numpyro_nonparam.engine.gibbs.schedule import merge_greedily, sequential_sweep
 from numpyro_nonparam.families.base import Family
 from numpyro_nonparam.families.grouped import GroupSums
-from numpyro_nonparam.infer.crp_mixture import ClosedForm, MixturePart
-from numpyro_nonparam.infer.crp_model import Shared
-from numpyro_nonparam.infer.crp_part import Draw, Options, PartState, Phase, fills_slots
+from numpyro_nonparam.infer.gibbs.mixture import ClosedForm, MixturePart
+from numpyro_nonparam.infer.gibbs.model import Shared
+from numpyro_nonparam.infer.gibbs.part import Draw, Options, PartState, Phase, fills_slots
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.memory import refuse_large

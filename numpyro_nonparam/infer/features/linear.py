@@ -7,20 +7,26 @@ from typing import Any
 import numpy as np
 
 from numpyro_nonparam.engine.devices import Devices
-from numpyro_nonparam.engine.feature_fit import SAMPLE_ROWS, fit_linear, fit_streamed, parameters_of
-from numpyro_nonparam.engine.feature_linear import LinearFeatures, State
-from numpyro_nonparam.engine.feature_passes import FeatureRows
-from numpyro_nonparam.engine.feature_rows import Statistics, Table
-from numpyro_nonparam.engine.feature_scales import Known
-from numpyro_nonparam.engine.feature_search import MOST_FEATURES, elbow_room
-from numpyro_nonparam.engine.feature_sticks import fit_sticks
+from numpyro_nonparam.engine.features.fit import (
+    SAMPLE_ROWS,
+    fit_linear,
+    fit_streamed,
+    parameters_of,
+)
+from numpyro_nonparam.engine.features.linear import LinearFeatures, State
+from numpyro_nonparam.engine.features.passes import FeatureRows
+from numpyro_nonparam.engine.features.rows import Statistics, Table
+from numpyro_nonparam.engine.features.scales import Known
+from numpyro_nonparam.engine.features.search import MOST_FEATURES, elbow_room
+from numpyro_nonparam.engine.features.sticks import fit_sticks
 from numpyro_nonparam.engine.sources import refuse_copies
-from numpyro_nonparam.infer import factors, feature_factors
+from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
-from numpyro_nonparam.infer.feature_form import LinearForm
-from numpyro_nonparam.infer.feature_scores import LinearScores
-from numpyro_nonparam.infer.feature_sites import FeatureSites, check_resolution
+from numpyro_nonparam.infer.features import factors as feature_factors
+from numpyro_nonparam.infer.features.form import LinearForm
+from numpyro_nonparam.infer.features.scores import LinearScores
+from numpyro_nonparam.infer.features.sites import FeatureSites, check_resolution
 from numpyro_nonparam.ops import distributed
 from numpyro_nonparam.ops.batches import Batches, loaded
 from numpyro_nonparam.ops.samples import take_shared

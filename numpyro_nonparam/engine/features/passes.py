@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from numpyro_nonparam.engine.devices import Devices
-from numpyro_nonparam.engine.feature_rows import Loadings, Statistics, Table, energies, energy_of
+from numpyro_nonparam.engine.features.rows import Loadings, Statistics, Table, energies, energy_of
 from numpyro_nonparam.engine.threads import in_order
 from numpyro_nonparam.ops import distributed
 from numpyro_nonparam.ops.arrays import Array

@@ -17,8 +17,8 @@ from numpyro.util import is_prng_key
 
 from numpyro_nonparam.distributions.util import check_size
 from numpyro_nonparam.infer.block import roomy_size
-from numpyro_nonparam.infer.crp_part import Options
-from numpyro_nonparam.infer.crp_sampler import CRPState, Sampler
+from numpyro_nonparam.infer.gibbs.part import Options
+from numpyro_nonparam.infer.gibbs.sampler import CRPState, Sampler
 from numpyro_nonparam.infer.sources import Sampled
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array

@@ -11,9 +11,9 @@ from jax import lax
 
 from numpyro_nonparam.engine.gibbs.explicit import Explicit
 from numpyro_nonparam.engine.gibbs.restaurant import count, pick, reassign, uniforms
-from numpyro_nonparam.infer.crp_mixture import MixturePart
-from numpyro_nonparam.infer.crp_model import Evaluation, Layout, Shared, Values, evaluate
-from numpyro_nonparam.infer.crp_part import Draw, PartState, Phase, fills_slots
+from numpyro_nonparam.infer.gibbs.mixture import MixturePart
+from numpyro_nonparam.infer.gibbs.model import Evaluation, Layout, Shared, Values, evaluate
+from numpyro_nonparam.infer.gibbs.part import Draw, PartState, Phase, fills_slots
 from numpyro_nonparam.infer.tracing import Run, rows_of
 from numpyro_nonparam.infer.uses import Use
 from numpyro_nonparam.ops.arrays import Array

@@ -16,7 +16,7 @@ from numpyro_nonparam.engine.gibbs.restaurant import pick
 from numpyro_nonparam.engine.passes import Rows
 from numpyro_nonparam.engine.threads import spread
 from numpyro_nonparam.families.base import Incomplete
-from numpyro_nonparam.infer.crp_model import Shared, Values, evaluate
+from numpyro_nonparam.infer.gibbs.model import Shared, Values, evaluate
 from numpyro_nonparam.infer.mixture_terms import ProcessTerms
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run

@@ -3,13 +3,13 @@
 
 import numpy as np
 
-from numpyro_nonparam.engine import feature_proposals as proposals
 from numpyro_nonparam.engine.checkpoint import Checkpoint
-from numpyro_nonparam.engine.feature_linear import LinearFeatures, Priors, State
-from numpyro_nonparam.engine.feature_passes import FeatureRows, Parameters, Swept
-from numpyro_nonparam.engine.feature_rows import Table
-from numpyro_nonparam.engine.feature_scales import GRID, Known, Learned
-from numpyro_nonparam.engine.feature_search import EFFORT, FeatureSearch
+from numpyro_nonparam.engine.features import proposals
+from numpyro_nonparam.engine.features.linear import LinearFeatures, Priors, State
+from numpyro_nonparam.engine.features.passes import FeatureRows, Parameters, Swept
+from numpyro_nonparam.engine.features.rows import Table
+from numpyro_nonparam.engine.features.scales import GRID, Known, Learned
+from numpyro_nonparam.engine.features.search import EFFORT, FeatureSearch
 from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.engine.threads import serial_blas
 

@@ -19,8 +19,8 @@ from numpyro_nonparam.allocations.features import (
     harmonic,
     log_pattern_prior,
 )
-from numpyro_nonparam.engine.feature_rows import Loadings, Statistics, Table, energies
-from numpyro_nonparam.engine.feature_scales import Belief, Known, Positive
+from numpyro_nonparam.engine.features.rows import Loadings, Statistics, Table, energies
+from numpyro_nonparam.engine.features.scales import Belief, Known, Positive
 
 NO_INTERCEPT = Known(np.array([1e100]))
 """The precision that pins the intercept to its prior mean."""

@@ -8,21 +8,22 @@ import jax
 import numpy as np
 from scipy.special import expit
 
-from numpyro_nonparam.engine import feature_proposals as proposals
-from numpyro_nonparam.engine.feature_fit import linear_guess
-from numpyro_nonparam.engine.feature_relaxed import RelaxedFeatures, State
-from numpyro_nonparam.engine.feature_search import (
+from numpyro_nonparam.engine.features import proposals
+from numpyro_nonparam.engine.features.fit import linear_guess
+from numpyro_nonparam.engine.features.relaxed import RelaxedFeatures, State
+from numpyro_nonparam.engine.features.search import (
     MOST_FEATURES,
     FeatureSearch,
     elbow_room,
 )
-from numpyro_nonparam.engine.feature_sticks import rough_sticks
+from numpyro_nonparam.engine.features.sticks import rough_sticks
 from numpyro_nonparam.engine.threads import serial_blas
-from numpyro_nonparam.infer import factors, feature_factors
+from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted, normal_parameters
-from numpyro_nonparam.infer.feature_joint import FeatureJoint
-from numpyro_nonparam.infer.feature_sites import (
+from numpyro_nonparam.infer.features import factors as feature_factors
+from numpyro_nonparam.infer.features.joint import FeatureJoint
+from numpyro_nonparam.infer.features.sites import (
     FeatureSites,
     as_float64,
     check_resolution,
