@@ -134,8 +134,8 @@ def test_top_words():
 @pytest.mark.parametrize("factory", [models.change_points, models.regimes])
 def test_a_series_is_drawn_on_its_dates(factory):
     dates = pd.period_range("2020-01", periods=120, freq="M")
-    frame = pd.DataFrame({NAMES[0]: RNG.normal(np.repeat([0.0, 9.0], 60))}, dates)
-    ax = drawn(plots.segments, fit(factory(frame), frame))
+    y = pd.Series(RNG.normal(np.repeat([0.0, 9.0], 60)), dates, name=NAMES[0])
+    ax = drawn(plots.segments, fit(factory(y), y))
     _, before, after = ax.lines
     assert after.get_xdata()[0] == pd.Timestamp("2025-01-01") and ax.get_ylabel() == NAMES[0]
     assert np.mean(after.get_ydata()) - np.mean(before.get_ydata()) == pytest.approx(9, abs=0.6)

@@ -12,7 +12,7 @@ from numpyro_nonparam.infer.conjugate_mixture import is_plain
 from numpyro_nonparam.infer.observed import joined, uses_with_data
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.uses import Use
-from numpyro_nonparam.ops.series import Series, split_times
+from numpyro_nonparam.ops.series import Series, name_among, split_times
 from numpyro_nonparam.processes.chain import Reading
 
 
@@ -135,7 +135,8 @@ class ChainSites:
                 times = [split_times(own)[1] for own in dated]
                 break
         columns, flat = getattr(self.process.family, "columns", None), values.ndim == 1
-        return [Series(own, columns, index, flat) for own, index in zip(tables, times, strict=True)]
+        name = name_among(given, np.asarray(values, float)) if flat else None
+        return [Series(own, columns, at, flat, name) for own, at in zip(tables, times, strict=True)]
 
 
 def _concrete(array: Any) -> np.ndarray:
