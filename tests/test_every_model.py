@@ -5,7 +5,6 @@ The table in the manual is the expectation: a cell says "yes", or what to use in
 """
 
 import re
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,10 +30,6 @@ from numpyro_nonparam import (
     plots,
 )
 from tests.helpers import fit, fit_svi, normal_component, observing
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 once a day
-    import arviz  # noqa: F401
 
 pytestmark = pytest.mark.slow
 

@@ -1,5 +1,4 @@
-import warnings
-
+import arviz
 import jax
 import numpy as np
 import numpyro
@@ -11,10 +10,6 @@ from scipy.stats import norm
 
 from numpyro_nonparam import CRPGibbs, DPMixture, Posterior, families, models
 from tests.helpers import fit
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 once a day
-    import arviz
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Estimated shape parameter", "ignore:The default method used"
