@@ -103,6 +103,7 @@ def checkpointed(path, victim=-1, how="SIGKILL"):
         if int(victim) == RANK and bound < -1e5 and len(progress.bounds) == 2:
             os.kill(os.getpid(), getattr(signal, how))
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     Progress.record, y = fatal, own(mixture_rows())
     return report(
         StickVI(models.mixture(y), progress_bar=False, checkpoint=path).run(jax.random.key(0), y)
