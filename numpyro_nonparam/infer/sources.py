@@ -31,13 +31,10 @@ class _OfModel(Source):
     def state(self) -> dict[str, Any]:
         origin = self.origin
         if type(origin) is Call:
-            self.summaries(
-                Arguments(origin.args, origin.kwargs)
-            )  # refuses a prior that has changed
-        identity = (
-            Identity.of(origin._replace(model=self.model)) if type(origin) is Call else origin
-        )
-        return {"model": identity._asdict(), "fit": encode(self._fit())}
+            # This refuses a prior that has changed since the fit.
+            self.summaries(Arguments(origin.args, origin.kwargs))
+            origin = Identity.of(origin._replace(model=self.model))
+        return {"model": origin._asdict(), "fit": encode(self._fit())}
 
     @classmethod
     def restore(cls, state: dict[str, Any], model: Callable[..., Any]) -> Self:
