@@ -17,7 +17,9 @@ for python in "$@"; do
             env/bin/pip wheel --quiet --no-deps --wheel-dir dist "$url"
             url="file://$(echo "$work"/dist/*.whl)"
         fi
-        env/bin/pip install --quiet --no-compile "numpyro-nonparam[demo] @ $url"
+        # Older pips refuse extras on a git URL without a host, so these come second.
+        env/bin/pip install --quiet --no-compile "$url"
+        env/bin/pip install --quiet --no-compile "numpyro-nonparam[demo]"
         MPLBACKEND=agg env/bin/python example.py > output.txt 2>&1 || { cat output.txt; exit 1; }
         env/bin/python -c 'import numpyro_nonparam.estimators' 2> error.txt || true
         grep -q 'numpyro-nonparam\[sklearn\]' error.txt
