@@ -1,5 +1,7 @@
 """Short ways to build and fit the models that many tests share."""
 
+from contextlib import contextmanager
+
 import jax
 import numpy as np
 import numpyro
@@ -53,3 +55,19 @@ three_normals_model = observing(
 four_blobs_model = observing(
     lambda: DPMixture("mix", blob_component, concentration=0.1, truncation=10)
 )
+
+
+@contextmanager
+def compilations():
+    """A list that gains the name of each program that JAX compiles."""
+    names = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

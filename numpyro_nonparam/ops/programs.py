@@ -1,0 +1,97 @@
+# SPDX-License-Identifier: Apache-2.0
+"""
+Compiling closures once.
+
+:func:`jax.jit` knows a function by its identity, so a closure over a model and its data compiles
+afresh for every fit. Here a function is known by what it computes.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from itertools import compress
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.interpreters.partial_eval import dce_jaxpr_consts
+
+# Each program takes hundreds of the 65,530 memory mappings that Linux allows a process.
+_KEPT = 32
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """
+    Like :func:`jax.jit`, for a function that is called and never differentiated. The arrays that it
+    closes over become arguments, and what it does not use is dropped. Functions that are then left
+    with the same steps share one program. A scalar that it closes over is part of those steps.
+    """
+    traced: dict[Hashable, Any] = {}
+
+    def call(*args: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        signature = tree, *map(jax.typeof, leaves)
+        if signature not in traced:
+            closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+            own, kept, used = dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals))
+            inputs, info = [*own.constvars, *own.invars], own.debug_info.with_unknown_names()
+            jaxpr = Jaxpr([], inputs, own.outvars, own.eqns, own.effects, info)  # holds no data
+            constants = jax.device_put(list(compress(closed.consts, kept)))
+            program = partial(_compiled(_Steps(_describe(jaxpr, {}), jaxpr)), *constants)
+            traced[signature] = program, used, jax.tree.structure(shapes)
+        program, used, results = traced[signature]
+        return jax.tree.unflatten(results, program(*compress(leaves, used)))
+
+    return call
+
+
+@dataclass(frozen=True)
+class _Steps:
+    description: Hashable
+    jaxpr: Jaxpr = field(compare=False)
+
+
+@lru_cache(_KEPT)
+def _compiled(steps: _Steps) -> Callable[..., Any]:
+    return jax.jit(partial(jax.core.eval_jaxpr, steps.jaxpr, ()))
+
+
+def _describe(value: Any, seen: dict[int, Hashable]) -> Hashable:
+    """
+    A value that is equal only for jaxprs, or parameters of their steps, that compute the same.
+
+    :param seen: the jaxprs described so far, by ``id``, as many steps call the same ones.
+    """
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        if id(value) not in seen:
+            constants = _describe(getattr(value, "consts", ()), seen)
+            seen[id(value)] = constants, _describe_steps(getattr(value, "jaxpr", value), seen)
+        return seen[id(value)]
+    if isinstance(value, list | tuple):
+        return tuple(_describe(item, seen) for item in value)
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return value.dtype, _describe(jax.random.key_data(value), seen)
+    if isinstance(value, float) or hasattr(value, "__array__"):
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()
+    return value
+
+
+def _describe_steps(jaxpr: Jaxpr, seen: dict[int, Hashable]) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, _describe(atom.val, seen)
+        return numbers.setdefault(atom, len(numbers))
+
+    inputs = [(name(var), var.aval) for var in [*jaxpr.constvars, *jaxpr.invars]]
+    steps = []
+    for step in jaxpr.eqns:
+        # A custom derivative's rules are new closures each time, and have no bearing on values.
+        is_custom = step.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+        params = [step.params["call_jaxpr"]] if is_custom else sorted(step.params.items())
+        steps.append((step.primitive, _describe(params, seen), *map(name, step.invars)))
+        steps.append(tuple(map(name, step.outvars)))
+    return len(jaxpr.constvars), *inputs, *steps, *map(name, jaxpr.outvars)
