@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy.special import digamma, poch
 
 from numpyro_nonparam.distributions.util import check_size
-from numpyro_nonparam.ops.arrays import digamma
 from numpyro_nonparam.ops.partitions import mean_num_clusters, seat_one_more
+from numpyro_nonparam.ops.special import log_rising
 
 __all__ = [
     "Pruned",
@@ -57,7 +58,7 @@ def tail_mass(truncation: int, concentration: float, discount: float = 0.0) -> f
     # A ratio of rising factorials, symmetric in these two; the smaller count cancels least.
     count, offset = sorted([num_sticks, (1 - discount) / discount])
     start = concentration / discount + 1
-    return math.exp(_log_rising(start, count) - _log_rising(start + offset, count))
+    return math.exp(log_rising(start, count) - log_rising(start + offset, count))
 
 
 def mixture_error_bound(
@@ -163,10 +164,8 @@ def expected_num_clusters(num_rows: int, concentration: float, discount: float =
         return 1 + concentration * float(
             digamma(concentration + num_rows) - digamma(concentration + 1)
         )
-    growth = _log_rising(concentration + num_rows, discount) - _log_rising(
-        concentration + 1, discount
-    )
-    return ((concentration + discount) * math.exp(growth) - concentration) / discount
+    growth = poch(concentration + num_rows, discount) / poch(concentration + 1, discount)
+    return float((concentration + discount) * growth - concentration) / discount
 
 
 def concentration_for(num_clusters: float, num_rows: int, discount: float = 0.0) -> float:
@@ -279,14 +278,6 @@ def _check_amounts(name: str, values: ArrayLike) -> NDArray[np.float64]:
     if array.ndim == 0 or array.size == 0 or not np.all(np.isfinite(array) & (array >= 0)):
         raise ValueError(f"`{name}` must be an array of finite, non-negative numbers; got {array}.")
     return array
-
-
-def _log_rising(x: float, count: float) -> float:
-    if x < 1e4:
-        return math.lgamma(x + count) - math.lgamma(x)
-    # Stirling's series, as the two log-gammas would cancel.
-    leading = (x - 0.5) * math.log1p(count / x) + count * (math.log(x + count) - 1)
-    return leading + (1 / (x + count) - 1 / x) / 12
 
 
 def _smallest_size(bound: Callable[[int], float], tolerance: float) -> int:

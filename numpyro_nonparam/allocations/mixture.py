@@ -7,6 +7,7 @@ import numpy as np
 
 from numpyro_nonparam.distributions import GEM, LogitBeta, SymmetricDirichlet
 from numpyro_nonparam.ops.arrays import Array, digamma, gammaln, namespace, normalize
+from numpyro_nonparam.ops.sticks import break_sticks
 
 
 def stick_prior(concentration: Array, discount: Array, size: int, symmetric: bool) -> LogitBeta:
@@ -31,13 +32,6 @@ def stick_posterior(taken: Array, left: Array, counts: Array) -> tuple[Array, Ar
     return taken + counts[:sticks], left + later[:sticks]
 
 
-def _break(log_taken: Array, log_left: Array, size: int) -> Array:
-    xp = namespace(log_taken, log_left)
-    zero = xp.zeros((*log_taken.shape[:-1], 1))
-    remaining = xp.cumsum(xp.concatenate([zero, log_left], axis=-1), axis=-1)
-    return (xp.concatenate([log_taken, zero], axis=-1) + remaining)[..., :size]
-
-
 def _log_beta(a: Array, b: Array) -> Array:
     return gammaln(a) + gammaln(b) - gammaln(a + b)
 
@@ -51,14 +45,14 @@ def expected_log_weights(taken: Array, left: Array, counts: Array) -> Array:
     """The posterior mean of the log weights."""
     a, b = stick_posterior(taken, left, counts)
     total = digamma(a + b)
-    return _break(digamma(a) - total, digamma(b) - total, len(counts))
+    return break_sticks(digamma(a) - total, digamma(b) - total)[..., : len(counts)]
 
 
 def log_mean_weights(taken: Array, left: Array, counts: Array) -> Array:
     """The log of the posterior mean of the weights."""
     a, b = stick_posterior(taken, left, counts)
     xp = namespace(a, b)
-    return _break(-xp.log1p(b / a), -xp.log1p(a / b), len(counts))
+    return break_sticks(-xp.log1p(b / a), -xp.log1p(a / b))[..., : len(counts)]
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,26 @@ def are_clusters(counts: np.ndarray, merge_gain: Callable[[int], float]) -> np.n
     return listed
 
 
+def listed_clusters(
+    counts: np.ndarray, merge_gain: Callable[[int, list[int]], float]
+) -> np.ndarray:
+    """
+    Which components to report. A Dirichlet process always expects a few stray rows to be on their
+    own, so one of under five rows must beat merging by odds of 100 to 1. Yet it goes unlisted only
+    if a listed one would take each of its rows at better odds than those.
+
+    :param merge_gain: the change in the bound from a component's best merge with one of some hosts.
+    """
+    listed, order = counts >= 5, np.argsort(-counts, kind="stable")
+    listed[order[0]] = True
+    held = order[counts[order] >= 0.5].tolist()
+    for k in [k for k in held if not listed[k]]:
+        listed[k] = merge_gain(k, [j for j in held if j != k]) < -LISTING_ODDS
+    for k in [k for k in held if not listed[k]]:
+        listed[k] = merge_gain(k, np.flatnonzero(listed).tolist()) < -LISTING_ODDS * counts[k]
+    return listed
+
+
 def compatible(moves: Iterable[Any], room: int) -> list[Any]:
     """Greedily, the moves that share none of their ``parents`` and whose ``growth`` fits."""
     taken: set[int] = set()

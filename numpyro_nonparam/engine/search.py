@@ -13,13 +13,7 @@ from numpyro_nonparam.engine.checkpoint import Checkpoint
 from numpyro_nonparam.engine.members import without_copies
 from numpyro_nonparam.engine.moves import Move, Proposer, apply
 from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
-from numpyro_nonparam.engine.progress import (
-    LISTING_ODDS,
-    Progress,
-    Stopping,
-    are_clusters,
-    compatible,
-)
+from numpyro_nonparam.engine.progress import Progress, Stopping, compatible, listed_clusters
 from numpyro_nonparam.engine.seeding import seed_labels
 from numpyro_nonparam.engine.steps import Totals, is_wide
 from numpyro_nonparam.engine.threads import serial_blas
@@ -214,13 +208,10 @@ class _Search:
         return state, _Place("done" if is_same and not drift else "rough", stalls=place.stalls)
 
     def clusters(self, state: State) -> np.ndarray:
-        """A component goes unlisted only if a listed one would take each of its rows cheaply."""
-        proposer, order = Proposer(self.rng, self.ascent, state), np.argsort(-state.counts)
-        listed = are_clusters(state.counts, lambda component: proposer.best_unions[component])
-        for k in order[~listed[order] & (state.counts[order] >= 0.5)].tolist():
-            unions = proposer.unions([(k, j) for j in np.flatnonzero(listed).tolist()])
-            listed[k] = max(move.gain for move in unions) < -LISTING_ODDS * state.counts[k]
-        return listed
+        unions = Proposer(self.rng, self.ascent, state).unions
+        return listed_clusters(
+            state.counts, lambda k, hosts: max(m.gain for m in unions([(k, j) for j in hosts]))
+        )
 
     def _pass(self, state: State, step: int, tolerance: float) -> tuple[State, float]:
         """Also returns the gain, or 0 once that is under ``tolerance`` a row."""

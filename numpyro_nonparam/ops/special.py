@@ -10,9 +10,10 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.scipy.special import digamma, gammaln
+import numpy as np
 from jax.typing import ArrayLike
+
+from numpyro_nonparam.ops.arrays import Array, digamma, gammaln, namespace
 
 # From here on, five terms of Stirling's series are good to 2e-14.
 _ASYMPTOTIC = 10.0
@@ -26,29 +27,33 @@ def safe_log(x: ArrayLike) -> Array:
 
 
 def _polynomial(x: Array, coefficients: list[float]) -> Array:
-    total = jnp.zeros_like(x)
+    total = namespace(x).zeros_like(x)
     for coefficient in reversed(coefficients):
         total = total * x + coefficient
     return total
 
 
-def _small_and_large(x: ArrayLike) -> tuple[Array, Array, Array]:
-    is_small = jnp.less(x, _ASYMPTOTIC)
-    return is_small, jnp.where(is_small, x, _ASYMPTOTIC), jnp.where(is_small, _ASYMPTOTIC, x)
+def _small_and_large(x: Array) -> tuple[Array, Array, Array]:
+    xp, is_small = namespace(x), x < _ASYMPTOTIC
+    return is_small, xp.where(is_small, x, _ASYMPTOTIC), xp.where(is_small, _ASYMPTOTIC, x)
+
+
+def _stirling_remainder(x: Array) -> Array:
+    xp, (is_small, small, large) = namespace(x), _small_and_large(x)
+    terms = [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)]
+    series = _polynomial(large**-2, terms) / large + (math.log(2 * math.pi) - xp.log(large)) / 2
+    return xp.where(is_small, gammaln(small) - small * (xp.log(small) - 1), series)
 
 
 @jax.custom_jvp
 def gammaln_remainder(x: ArrayLike) -> Array:
     r""":math:`\log \Gamma(x) - (x \log x - x)`, for :math:`x > 0`."""
-    is_small, small, large = _small_and_large(x)
-    terms = [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)]
-    series = _polynomial(1 / large**2, terms) / large + (math.log(2 * math.pi) - jnp.log(large)) / 2
-    return jnp.where(is_small, gammaln(small) - small * (jnp.log(small) - 1), series)
+    return _stirling_remainder(jnp.asarray(x))
 
 
 def digamma_remainder(x: ArrayLike) -> Array:
     r""":math:`\psi(x) - \log x`, for :math:`x > 0`."""
-    is_small, small, large = _small_and_large(x)
+    is_small, small, large = _small_and_large(jnp.asarray(x))
     terms = [b / (2 * n) for n, b in enumerate(_BERNOULLI, 1)]
     series = -(0.5 + _polynomial(1 / large**2, terms) / large) / large
     return jnp.where(is_small, digamma(small) - jnp.log(small), series)
@@ -68,12 +73,16 @@ gammaln_remainder.defjvps(lambda tangent, _, x: tangent * digamma_remainder(x))
 exp_remainder.defjvps(lambda tangent, _, x: tangent * jnp.expm1(x))
 
 
-@jax.jit
-def log_rising_factorial(x: ArrayLike, count: ArrayLike) -> Array:
+def log_rising(x: Array, count: Array) -> Array:
     r""":math:`\log \Gamma(x + n) - \log \Gamma(x)`, accurate when :math:`x` dwarfs :math:`n`."""
-    total = jnp.add(x, count)
-    leading = x * jnp.log1p(jnp.divide(count, x)) + count * (jnp.log(total) - 1)
-    return leading + gammaln_remainder(total) - gammaln_remainder(x)
+    xp, total = namespace(x, count), x + count
+    remainder = _stirling_remainder if xp is np else gammaln_remainder
+    leading = x * xp.log1p(count / x) + count * (xp.log(total) - 1)
+    return leading + remainder(total) - remainder(x)
+
+
+log_rising_factorial = jax.jit(log_rising)
+"""The same in JAX, whatever the arguments."""
 
 
 @jax.jit

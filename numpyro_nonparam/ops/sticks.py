@@ -3,12 +3,13 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.typing import ArrayLike
 
+from numpyro_nonparam.ops.arrays import Array, namespace
 
-@jax.jit
-def break_sticks(log_taken: ArrayLike, log_left: ArrayLike) -> Array:
+
+def break_sticks(log_taken: Array, log_left: Array) -> Array:
     r"""
     Log weights :math:`\log w_k = \log v_k + \sum_{j<k} \log(1 - v_j)`, with :math:`v_K = 1`.
 
@@ -18,10 +19,10 @@ def break_sticks(log_taken: ArrayLike, log_left: ArrayLike) -> Array:
     :param log_left: :math:`\log(1 - v)`, of the same shape.
     :return: log weights of shape ``(..., K)``.
     """
-    log_taken = jnp.asarray(log_taken)
-    zero = jnp.zeros((*log_taken.shape[:-1], 1), log_taken.dtype)
-    log_remaining = jnp.cumsum(jnp.concatenate([zero, log_left], axis=-1), axis=-1)
-    return jnp.concatenate([log_taken, zero], axis=-1) + log_remaining
+    xp = namespace(log_taken, log_left)
+    zero = xp.zeros((*log_taken.shape[:-1], 1), log_taken.dtype)
+    log_remaining = xp.concatenate([zero, log_left], axis=-1).cumsum(axis=-1)
+    return xp.concatenate([log_taken, zero], axis=-1) + log_remaining
 
 
 @jax.jit
