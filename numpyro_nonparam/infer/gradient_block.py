@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The block for all that has no closed form: gradient steps on normal factors, with moves."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from numpyro_nonparam.infer import factors, relaxed_sites
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.joint import Joint
+from numpyro_nonparam.infer.joint_bound import Bound
 from numpyro_nonparam.infer.mixture_terms import ProcessTerms, Terms
 from numpyro_nonparam.infer.regimes.terms import ChainTerms
 from numpyro_nonparam.infer.sampled_rows import draw_vectors
@@ -76,7 +78,10 @@ class GradientBlock(Block):
         # Rows that are latent values, or depend on them, are not in place until the rest of the
         # model is roughly fitted. So that comes first, with one broad component for each mixture.
         point = fit_unsplit(
-            joint.objective, joint.initial_point(rng), guesses, [m.size for m in self.mixtures]
+            partial(Bound, joint),
+            joint.initial_point(rng),
+            guesses,
+            [m.size for m in self.mixtures],
         )
         run = joint.run(point[0])[0]
         guesses = [
@@ -102,7 +107,7 @@ class GradientBlock(Block):
         joint, slots = self.joint, [self.joint.slot_coordinates(m) for m in self.mixtures]
         point = joint.initial_point(settings.rng, rough)
         search, state = fit_slots(
-            settings.rng, joint.objective, point, guesses, slots, settings.stopping
+            settings.rng, partial(Bound, joint), point, guesses, slots, settings.stopping
         )
         found = [
             guess._replace(labels=labels.shares.argmax(axis=0))

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """The autoguide."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +20,7 @@ from numpyro_nonparam.infer.plan import Fit, Plan, seeded
 from numpyro_nonparam.infer.proposal import Proposal
 from numpyro_nonparam.infer.sources import Variational
 from numpyro_nonparam.infer.tracing import AllRows, placeholder
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.posterior import Posterior
 from numpyro_nonparam.posterior.source import Arguments
@@ -235,8 +235,7 @@ class AutoStickGuide(AutoGuide):
                 k: s["value"] for k, s in sites.items() if s["type"] == "deterministic"
             }
 
-        draws = jax.jit(jax.vmap(draw))(jax.random.split(rng_key, math.prod(sample_shape)))
-        return jax.tree.map(lambda value: value.reshape(*sample_shape, *value.shape[1:]), draws)
+        return programs.repeat(draw, rng_key, sample_shape)
 
     @contextmanager
     def _drawing(self, key: Array, params: dict[str, Any]) -> Iterator[None]:

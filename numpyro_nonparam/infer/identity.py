@@ -13,6 +13,7 @@ from numpyro.primitives import Messenger
 from numpyro_nonparam.families import Family, Product
 from numpyro_nonparam.infer.probe import latent_value, made_up, outline, shape_of
 from numpyro_nonparam.infer.tracing import Call, execute, placeholder, site_log_prob
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.posterior.encoding import decode, encode, is_traced
 from numpyro_nonparam.processes.messages import announced_name
 
@@ -98,7 +99,8 @@ class Identity(NamedTuple):
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the rows may lie outside a support
-            return {name: (shapes[name], float(v)) for name, v in jax.jit(densities)().items()}
+            found = programs.jit(densities, calls=1)()
+        return {name: (shapes[name], float(value)) for name, value in found.items()}
 
 
 class _Recorder(Messenger):

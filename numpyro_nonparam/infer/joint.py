@@ -3,18 +3,13 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from numpyro.distributions.transforms import biject_to
 
-from numpyro_nonparam.allocations.mixture import expected_log_weights, log_marginal
-from numpyro_nonparam.engine.slots import FLOOR, Evaluation, Labels, Objective
-from numpyro_nonparam.infer.factors import stick_parameters
 from numpyro_nonparam.infer.relaxed_sites import is_relaxed, warm_value
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import (
@@ -23,15 +18,12 @@ from numpyro_nonparam.infer.tracing import (
     execute,
     masks,
     placeholder,
-    site_log_prob,
     support_of,
 )
-from numpyro_nonparam.ops.arrays import Array, normalize
+from numpyro_nonparam.ops.arrays import Array
 
 Rerun = Callable[[dict[str, Array]], Run]
 """Runs the model again at the same latent values, with these label sites set."""
-
-_MOST_DRAWS = 32
 
 
 class Joint:
@@ -150,114 +142,3 @@ class Joint:
             return execute(self.structure.call, lambda site: (values | labels)[site["name"]])
 
         return execute(self.structure.call, choose), rerun, sum(log_jacobians)
-
-    @cached_property
-    def noise(self) -> np.ndarray:
-        """
-        Fixed draws, which make the bound a deterministic function. The first is zero.
-
-        The rest are columns of a Hadamard matrix and their negatives, at Gauss-Hermite's nodes.
-        With :attr:`masses` they integrate quintics in one coordinate exactly, and cubics among up
-        to 16. All slots get the same ones, so swapping slots changes nothing.
-        """
-        columns, used = np.full(self.size, -1), 0
-        for slots in map(self.slot_coordinates, self.mixtures):
-            columns[slots] = used + np.arange(slots.shape[1])
-            used += slots.shape[1]
-        others = np.flatnonzero((columns < 0) & self.is_random)
-        columns[others] = used + np.arange(len(others))
-        width = min(2 ** max(int(columns.max()).bit_length(), 1), _MOST_DRAWS // 2)
-        signs = np.random.default_rng(0).choice([-1, 1], (width, columns.max() + 1))
-        signs[:, :width] = scipy.linalg.hadamard(width)[:, : signs.shape[1]]
-        return 3**0.5 * np.concatenate([0 * signs[:1], signs, -signs])[:, columns] * self.is_random
-
-    @property
-    def masses(self) -> np.ndarray:
-        others = len(self.noise) - 1
-        return np.append(2 / 3, np.full(others, 1 / 3 / others))
-
-    def objective(self, indices: list[np.ndarray | None], weights: list[np.ndarray]) -> Objective:
-        """
-        The bound on the given rows of each mixture. Its long sums are made in float64.
-
-        Labels of data are summed out within each draw, as ``Trace_ELBO`` does. Latent rows share
-        one set of responsibilities across the draws, or the mixture could put a narrow component on
-        each of the few fixed draws and beat the true evidence. So do a chain's steps, whose labels
-        are then found outside the compiled function.
-        """
-        is_shared = [mixture.shares_labels for mixture in self.mixtures]
-
-        def one_draw(vector: Array, given: Any) -> tuple[Array, Any]:
-            run, rerun, rest = self.run(vector)
-            rest += sum(site_log_prob(run.sites[name]).sum() for name in self.densities)
-            total, rows, sticks = rest, [], []
-            for mixture, index, weight, (shares, counts, active, is_free) in zip(
-                self.mixtures, indices, weights, given, strict=True
-            ):
-                log_likelihoods, log_weights = mixture.terms(run, rerun, index)
-                if mixture.sticks is not None:
-                    prior = stick_parameters(run.sites[mixture.sticks]["fn"])
-                    total += log_marginal(*prior, counts)
-                    # At the optimal counts these add nothing to the gradient, only to compile time.
-                    expected = expected_log_weights(*jax.lax.stop_gradient(prior), counts)
-                    log_weights = expected[:, None]
-                    sticks.append((*prior, expected))
-                # The floor keeps a row that no component supports from hiding all differences.
-                logits = jnp.maximum(log_likelihoods + log_weights, FLOOR)
-                logits = jnp.where(active[:, None], logits, 2 * FLOOR)
-                free, evidence = normalize(jax.lax.stop_gradient(logits))
-                shares = jnp.where(is_free, free * active[:, None], shares)
-                fit = (shares * logits).sum(axis=0)
-                total += fit @ weight
-                rows.append((logits, shares, jnp.where(is_free, evidence, fit)))
-            return total, (rows, (rest, sticks))
-
-        @jax.jit
-        @jax.default_matmul_precision("highest")
-        def evaluate(point: Array, given: Any) -> Any:
-            loc, scale = point[0], jnp.exp(point[1])
-
-            def add(sums: Any, draw: Any) -> Any:
-                noise, mass = draw
-                differentiate = jax.grad(one_draw, has_aux=True)
-                gradient, (rows, small) = differentiate(loc + scale * noise, given)
-                gradient = jnp.stack([gradient, gradient * scale * noise])
-                return jax.tree.map(lambda a, b: a + mass * b, sums, (gradient, rows)), small
-
-            rows = [(jnp.zeros_like(s), jnp.zeros_like(s), jnp.zeros_like(s[0])) for s, *_ in given]
-            return jax.lax.scan(add, (jnp.zeros_like(point), rows), (self.noise, self.masses))
-
-        def objective(point: np.ndarray, labels: list[Labels], held: bool) -> Evaluation:
-            counts = [ls.shares @ weight for ls, weight in zip(labels, weights, strict=True)]
-
-            def run(labels: list[Labels]) -> Any:
-                triples = zip(labels, counts, is_shared, strict=True)
-                given = [(ls.shares, n, ls.active, not (held or own)) for ls, n, own in triples]
-                return jax.tree.map(lambda array: np.asarray(array, float), evaluate(point, given))
-
-            (gradient, rows), (rest, sticks) = run(labels)
-            labels = [
-                mixture.relabel(old, logits)
-                if mixture.shares_labels and not held
-                else Labels(shares, old.active, evidence)
-                for mixture, old, (logits, shares, evidence) in zip(
-                    self.mixtures, labels, rows, strict=True
-                )
-            ]
-            if any(is_shared) and not held:
-                gradient = run(labels)[0][0]
-            entropy = (point[1] + math.log(2 * math.pi * math.e) / 2) @ self.is_random
-            with np.errstate(all="ignore"):
-                value = (
-                    self.masses @ rest
-                    + entropy
-                    + sum(w @ ls.evidence for w, ls in zip(weights, labels, strict=True))
-                )
-                summed = [c for c, m in zip(counts, self.mixtures, strict=True) if m.sticks]
-                for count, (taken, left, expected) in zip(summed, sticks, strict=True):
-                    value += self.masses @ (log_marginal(taken, left, count) - expected @ count)
-            if not (np.isfinite(value) and np.isfinite(gradient).all()):
-                value = -np.inf
-            return Evaluation(float(value), gradient + np.outer([0, 1], self.is_random), labels)
-
-        return objective

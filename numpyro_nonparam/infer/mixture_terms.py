@@ -16,9 +16,10 @@ from numpyro_nonparam.infer.joint import Joint, Rerun
 from numpyro_nonparam.infer.observed import observed, refuse_subsampled_groups
 from numpyro_nonparam.infer.sampled_rows import SampledRows
 from numpyro_nonparam.infer.structure import Structure
-from numpyro_nonparam.infer.tracing import Run, rows_of, unwrap
+from numpyro_nonparam.infer.tracing import Run, unwrap
 from numpyro_nonparam.infer.uses import Use, fingerprint, refuse_changed_units
 from numpyro_nonparam.ops.arrays import Array, namespace, normalize
+from numpyro_nonparam.ops.programs import bucket
 from numpyro_nonparam.posterior.mixture import MixtureSummary, Observed, in_use
 
 
@@ -28,6 +29,7 @@ class Terms(ABC):
     :ivar parents: the latent sites that the components depend on.
     :ivar sticks: the site of the weights' sticks, if they can be integrated out.
     :ivar labels: the discrete sites that are summed out.
+    :ivar picks_rows: whether :meth:`terms` reads only the rows that it is asked for.
     """
 
     structure: Structure
@@ -41,6 +43,7 @@ class Terms(ABC):
     family: Any = None
     process: Any = None
     is_gated = False
+    picks_rows = False
 
     @abstractmethod
     def rows(self, run: Run) -> tuple[Array, Array]:
@@ -49,6 +52,12 @@ class Terms(ABC):
     @abstractmethod
     def terms(self, run: Run, rerun: Rerun, index: Array | None) -> tuple[Array, Array]:
         """The log-likelihoods ``(K, rows)`` of the rows in ``index``, and their log weights."""
+
+    def padded(self, index: np.ndarray | None, count: int) -> tuple[np.ndarray | None, int]:
+        """An index of ``count`` rows, repeated to fill a bucket if that helps, and its length."""
+        if not self.picks_rows:
+            return index, count
+        return np.resize(np.arange(count) if index is None else index, bucket(count)), bucket(count)
 
     def observed(self) -> Observed:
         return Observed(np.asarray(self.rows(self.structure.data_run(self.sites))[0], float))
@@ -107,11 +116,8 @@ class ProcessTerms(Terms):
         self.process = process = structure.run.processes[name]
         self.size, self.truncation = process.num_components, process.truncation
         self.sites = structure.uses[name]
-        self.family, self.is_gated, sticks = (
-            process.family,
-            process.gate is not None,
-            f"{name}/sticks",
-        )
+        self.family, self.is_gated = process.family, process.gate is not None
+        sticks = f"{name}/sticks"
         # Sticks that only weigh the components can be integrated out, given the counts.
         is_conjugate = is_plain(structure, sticks) and not (
             structure.readers(sticks) or self.is_gated
@@ -119,26 +125,29 @@ class ProcessTerms(Terms):
         self.sticks = sticks if is_conjugate else None
         self.parents = frozenset().union(*(structure.parents[site] for site in self.sites))
         refuse_subsampled_groups(structure, name)
+        tables = [Use(structure.samples[site]).by_row() for site in self.sites]
+        forms = {own and tuple(part is None for part in own) for own in tables}
+        self.picks_rows = len(forms) == 1 and None not in forms and not process.batch_shape
 
     def rows(self, run: Run) -> tuple[np.ndarray, np.ndarray]:
         uses = [Use(run.sites[site]) for site in self.sites]
         return np.vstack([use.table() for use in uses]), np.hstack([use.weights() for use in uses])
 
     def terms(self, run: Run, rerun: Rerun, index: Array | None) -> tuple[Array, Array]:
-        process, uses = run.processes[self.name], [Use(run.sites[site]) for site in self.sites]
-        log_weights, rows = process.log_weights[:, None], slice(None) if index is None else index
-        if (
-            all(use.mixture is process and not (use.wrappers or use.grouped) for use in uses)
-            and not process.batch_shape
-        ):
-            values = [rows_of(use.site)[0] for use in uses]
-            values = values[0] if len(uses) == 1 else namespace(*values).concatenate(values)
-            return process.component_log_probs(values[rows]).T, log_weights
+        mixture, uses = run.processes[self.name], [Use(run.sites[site]) for site in self.sites]
+        rows = slice(None) if index is None else index
+        if self.picks_rows:
+            parts = zip(*(use.by_row() for use in uses), strict=True)
+            values, *given = (
+                None if own[0] is None else namespace(*own).concatenate(own)[rows] for own in parts
+            )
+            mixture = mixture.given_checked(*given)
+            log_weights = mixture.log_weights.reshape(-1, self.size)
+            return mixture.component_log_probs(values).T, log_weights.T
+        log_weights = mixture.log_weights[:, None]
         if self.is_gated:
             log_weights = jnp.concatenate([use.mixture.log_weights for use in uses]).T[:, rows]
-        return jnp.concatenate([use.log_likelihoods() for use in uses], axis=1)[
-            :, rows
-        ], log_weights
+        return jnp.hstack([use.log_likelihoods() for use in uses])[:, rows], log_weights
 
     def observed(self) -> Observed:
         return observed(self.structure, self.name)

@@ -67,11 +67,7 @@ class Plan:
         _refuse_unfittable(structure)
         self.blocks: list[Block] = []
         processes, obstacles = structure.run.processes, {}
-        self.features = [
-            FeatureSites(structure, name)
-            for name, process in processes.items()
-            if isinstance(process, Buffet) and vector_sites(structure, name)
-        ]
+        self.features = feature_sites(structure)
         # Features come first, because their blocks take in the mixtures that are tied to them.
         others = [name for name, process in processes.items() if not isinstance(process, Buffet)]
         for name in [features.name for features in self.features] + others:
@@ -121,6 +117,15 @@ class Plan:
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
         fitted = jax.tree.map(lambda array: np.asarray(array, float), fitted)
         return {k: v for block in self.blocks for k, v in block.summaries(fitted, params).items()}
+
+
+def feature_sites(structure: Structure) -> list[FeatureSites]:
+    """The sites of each IBP that has a feature vector for each row."""
+    return [
+        FeatureSites(structure, name)
+        for name, process in structure.run.processes.items()
+        if isinstance(process, Buffet) and vector_sites(structure, name)
+    ]
 
 
 def seeded(rng_key: Any) -> np.random.Generator:

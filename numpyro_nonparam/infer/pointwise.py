@@ -3,6 +3,7 @@
 
 import copy
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,27 +17,20 @@ from scipy.special import xlogy
 from numpyro_nonparam.families import Family, Product
 from numpyro_nonparam.families.real import RealFamily
 from numpyro_nonparam.infer.axis_names import AxisNames, plates_of
-from numpyro_nonparam.infer.features.sites import FeatureSites, vector_sites
+from numpyro_nonparam.infer.features.sites import FeatureSites
 from numpyro_nonparam.infer.gibbs.model import Shared, Values, evaluate
+from numpyro_nonparam.infer.plan import feature_sites
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, Site, unwrap
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.ops.special import logsumexp
 from numpyro_nonparam.posterior.source import Draws
 from numpyro_nonparam.processes import HDP, ChangePoints
 from numpyro_nonparam.processes.conditional import Grouped
-from numpyro_nonparam.processes.ibp import Buffet
 
 _BATCH_CELLS = 2**17
 _FEATURE_DRAWS = 8
-
-
-def feature_sites(structure: Structure) -> list[FeatureSites]:
-    return [
-        FeatureSites(structure, name)
-        for name, process in structure.run.processes.items()
-        if isinstance(process, Buffet) and vector_sites(structure, name)
-    ]
 
 
 def local_site(structure: Structure) -> str | None:
@@ -119,7 +113,8 @@ def tabulate(
     cells = sum(math.prod(sites[name]["fn"].batch_shape) for name in observed)
     refuse_large("The log-likelihoods", (*lead, cells), 8, "Take fewer rows, with `on`.")
     batch = math.gcd(math.prod(lead), 2 ** max(_BATCH_CELLS // cells, 1).bit_length())
-    results = jax.jit(lambda xs: jax.lax.map(lambda x: score(*x), xs, batch_size=batch))(flat)
+    score_all = partial(jax.lax.map, lambda pair: score(*pair), batch_size=batch)
+    results = programs.jit(score_all, calls=1)(flat)
     values, terms = jax.tree.map(lambda a: np.asarray(a).reshape(*lead, *a.shape[1:]), results)
 
     names, given = AxisNames(structure), structure.data_run(observed).sites

@@ -16,6 +16,7 @@ from numpyro_nonparam.families.base import Incomplete
 from numpyro_nonparam.infer.factors import Fitted, normal_parameters, stick_parameters
 from numpyro_nonparam.infer.joint import Joint
 from numpyro_nonparam.infer.tracing import Run
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, normalize
 from numpyro_nonparam.ops.special import logsumexp
 from numpyro_nonparam.posterior.forecast import Forecast, OverDraws, over
@@ -63,24 +64,31 @@ class SampledRows:
 
     @cached_property
     def _atom_draws(self) -> dict[str, np.ndarray]:
-        draws = jax.jit(jax.vmap(lambda v: self.mixture.atoms(self.joint.run(v)[0])))(self.vectors)
+        atoms = jax.vmap(lambda vector: self.mixture.atoms(self.joint.run(vector)[0]))
+        draws = programs.jit(atoms, calls=1)(self.vectors)
         return {name: np.asarray(value, float)[:, self.order] for name, value in draws.items()}
 
     @cached_property
     def _rows(self) -> tuple[np.ndarray, np.ndarray]:
+        rows = len(self.mixture.rows(self.joint.structure.data_run(self.mixture.sites))[1])
+        index, width = self.mixture.padded(None, rows)
+        is_listed = np.isin(np.arange(self.mixture.size), self.order)[:, None]
+
         def add(totals: Any, vector: Array) -> tuple[Any, None]:
             run, rerun, _ = self.joint.run(vector)
-            log_likelihoods, log_weights = self.mixture.terms(run, rerun, None)
+            log_likelihoods, log_weights = self.mixture.terms(run, rerun, index)
             logits = log_likelihoods + self._log_weights(run, log_weights)
-            probs = normalize(jnp.maximum(logits[self.order], FLOOR))[0]
+            probs = normalize(jnp.where(is_listed, jnp.maximum(logits, FLOOR), 2 * FLOOR))[0]
             log_density = logsumexp(jnp.where(jnp.isnan(logits), -jnp.inf, logits).T)
             return (totals[0] + probs, jnp.logaddexp(totals[1], log_density)), None
 
-        rows = len(self.mixture.rows(self.joint.structure.data_run(self.mixture.sites))[1])
-        start = np.zeros((len(self.order), rows)), np.full(rows, -np.inf)
-        totals = jax.jit(lambda vectors: jax.lax.scan(add, start, vectors)[0])(self.vectors)
-        probs, log_density = (np.asarray(total, float) for total in totals)
-        return probs.T / _DRAWS, log_density - np.log(_DRAWS)
+        def total(vectors: Array) -> Any:
+            start = jnp.zeros((len(is_listed), width)), jnp.full(width, -np.inf)
+            return jax.lax.scan(add, start, vectors)[0]
+
+        totals = programs.jit(total, calls=1)(self.vectors)
+        probs, log_density = (np.asarray(own, float)[..., :rows] for own in totals)
+        return probs[self.order].T / _DRAWS, log_density - np.log(_DRAWS)
 
     def probs(self) -> np.ndarray:
         return self._rows[0]
@@ -124,4 +132,4 @@ class SampledRows:
         if self.mixture.sticks is None:
             return drawn
         prior = stick_parameters(run.sites[self.mixture.sticks]["fn"])
-        return log_mean_weights(*prior, self.counts)[:, None]
+        return log_mean_weights(*prior, jnp.asarray(self.counts))[:, None]

@@ -14,10 +14,11 @@ from numpyro_nonparam.infer.factors import Fitted
 from numpyro_nonparam.infer.gibbs.features import nearest_slots
 from numpyro_nonparam.infer.identity import Identity, refuse_model
 from numpyro_nonparam.infer.kinds import kind_of
-from numpyro_nonparam.infer.plan import Plan
-from numpyro_nonparam.infer.pointwise import Unrounded, feature_sites, local_site, tabulate
+from numpyro_nonparam.infer.plan import Plan, feature_sites
+from numpyro_nonparam.infer.pointwise import Unrounded, local_site, tabulate
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Call
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.digests import digests
 from numpyro_nonparam.posterior.encoding import decode, encode
 from numpyro_nonparam.posterior.source import Arguments, Draws, Source
@@ -111,8 +112,8 @@ class Variational(_OfModel):
                 values = self.guide(*arguments.args, **arguments.kwargs)
             return {name: value for name, value in values.items() if name not in local}
 
-        keys = jax.random.split(rng_key, num_samples)
-        samples = jax.tree.map(lambda a: np.asarray(a)[None], jax.jit(jax.vmap(draw))(keys))
+        draws = programs.repeat(draw, rng_key, (num_samples,))
+        samples = jax.tree.map(lambda a: np.asarray(a)[None], draws)
         return tabulate(structure, samples, own, summaries, {}, {})
 
     def _fit(self) -> dict[str, Any]:

@@ -42,6 +42,16 @@ class Use:
         rest = mixture.covariates, mixture.gate_inputs, groups and (groups.groups, groups.kept)
         return site["value"], site["scale"], masks(site["fn"]), self.censored, rest
 
+    def by_row(self) -> tuple[Array, Array, Array] | None:
+        """The values, covariates and gate's inputs, if each row is scored from its own of these."""
+        value, given = self.site["value"], (self.mixture.covariates, self.mixture.gate_inputs)
+        if self.wrappers or self.grouped or not isinstance(value, np.ndarray | jax.Array):
+            return None
+        rows = value.shape[: value.ndim - self.mixture.event_dim]
+        if any(own is not None and np.shape(own)[:1] != rows for own in given):
+            return None
+        return value.reshape(-1, *self.mixture.event_shape), *given
+
     def weights(self) -> np.ndarray:
         """How many times each unit counts. The data must be concrete."""
         weights = np.asarray(rows_of(self.site)[1], float)

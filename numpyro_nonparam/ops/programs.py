@@ -6,6 +6,7 @@ Compiling closures once.
 afresh for every fit. Here a function is known by what it computes.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -14,18 +15,23 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, get_opaque_trace_state, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr_consts
 
 # Each program takes hundreds of the 65,530 memory mappings that Linux allows a process.
 _KEPT = 32
+# Optimising takes half of the time to compile, and makes a program four times faster. That pays
+# once it has computed about this many numbers.
+_WORTH_OPTIMISING = 2e8
 
 
-def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+def jit(function: Callable[..., Any], calls: float = math.inf) -> Callable[..., Any]:
     """
     Like :func:`jax.jit`, for a function that is called and never differentiated. The arrays that it
     closes over become arguments, and what it does not use is dropped. Functions that are then left
     with the same steps share one program. A scalar that it closes over is part of those steps.
+
+    :param calls: about how often it will be called. If that is little work, it is not optimised.
     """
     traced: dict[Hashable, Any] = {}
 
@@ -38,12 +44,39 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
             inputs, info = [*own.constvars, *own.invars], own.debug_info.with_unknown_names()
             jaxpr = Jaxpr([], inputs, own.outvars, own.eqns, own.effects, info)  # holds no data
             constants = jax.device_put(list(compress(closed.consts, kept)))
-            program = partial(_compiled(_Steps(_describe(jaxpr, {}), jaxpr)), *constants)
+            # Within another transformation, that one's options apply.
+            is_light = _is_outermost() and calls * _work(jaxpr) < _WORTH_OPTIMISING
+            program = partial(_compiled(_Steps(_describe(jaxpr, {}), jaxpr), is_light), *constants)
             traced[signature] = program, used, jax.tree.structure(shapes)
         program, used, results = traced[signature]
         return jax.tree.unflatten(results, program(*compress(leaves, used)))
 
     return call
+
+
+def repeat(draw: Callable[[jax.Array], Any], rng_key: jax.Array, shape: tuple[int, ...]) -> Any:
+    """Independent results of a function of a key, along new leading axes."""
+
+    def draws(key: jax.Array) -> Any:
+        flat = jax.vmap(draw)(jax.random.split(key, math.prod(shape)))
+        return jax.tree.map(lambda value: value.reshape(*shape, *value.shape[1:]), flat)
+
+    return jit(draws, calls=1)(rng_key)
+
+
+def bucket(rows: int) -> int:
+    """
+    A number of rows to pad to, so that similar numbers share a program. Round numbers lie well
+    inside their buckets, and large buckets are narrow.
+    """
+    steps = 1 if rows < 20_000 else 4
+    return math.ceil(88 * 2 ** (math.ceil(steps * math.log2(max(rows / 88, 1))) / steps))
+
+
+def _is_outermost() -> bool:
+    current = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return current == get_opaque_trace_state()
 
 
 @dataclass(frozen=True)
@@ -53,8 +86,18 @@ class _Steps:
 
 
 @lru_cache(_KEPT)
-def _compiled(steps: _Steps) -> Callable[..., Any]:
-    return jax.jit(partial(jax.core.eval_jaxpr, steps.jaxpr, ()))
+def _compiled(steps: _Steps, is_light: bool) -> Callable[..., Any]:
+    options = {"xla_backend_optimization_level": 0} if is_light else None
+    return jax.jit(partial(jax.core.eval_jaxpr, steps.jaxpr, ()), compiler_options=options)
+
+
+def _work(jaxpr: Jaxpr) -> int:
+    """Roughly how many numbers a program computes."""
+    return sum(
+        sum(math.prod(getattr(var.aval, "shape", ())) for var in step.outvars)
+        + step.params.get("length", 1) * sum(map(_work, jaxprs_in_params(step.params)))
+        for step in jaxpr.eqns
+    )
 
 
 def _describe(value: Any, seen: dict[int, Hashable]) -> Hashable:

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import betaincinv
 
 from numpyro_nonparam.families.base import Family, Parameters
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.posterior.summary import ENDS, Estimate, Table
 
 _MOST_COLUMNS = 100
@@ -33,17 +34,16 @@ def atom_draws(family: Family, posteriors: Parameters) -> dict[str, np.ndarray]:
     leaves = jax.tree.leaves(posteriors)
     size, cells = len(leaves[0]), sum(leaf[0].size for leaf in leaves)
     count = int(np.clip(_CELLS // (cells * _BUCKET * -(-size // _BUCKET)), _FEWEST, _MOST))
-    parts = []
+    draw, parts = programs.jit(partial(_draw, count=count), calls=size / _BUCKET), []
     # Copies, because JAX remembers an array's conversion even when the float width changes.
     with jax.enable_x64():
         for start in range(0, size, _BUCKET):
             places = np.arange(start, start + _BUCKET) % size
             own = jax.tree.map(lambda leaf, places=places: leaf[places], posteriors)
-            parts.append(_draw(jax.tree.map(np.array, family), own, start, count))
+            parts.append(draw(jax.tree.map(np.array, family), own, start))
     return {name: np.hstack([part[name] for part in parts])[:, :size] for name in parts[0]}
 
 
-@partial(jax.jit, static_argnums=3)
 def _draw(family: Family, posteriors: Parameters, seed: int, count: int) -> dict[str, Any]:
     return family.describe(family.atoms(posteriors).sample(jax.random.key(seed), (count,)))
 

@@ -10,10 +10,16 @@ import numpy as np
 from scipy.special import logsumexp
 
 from numpyro_nonparam.distributions import StickMixture
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array
 
-OverDraws = Callable[[Callable[..., Array]], Callable[..., Array]]
-"""Turns ``f(mixture, *arrays)`` into a function of the arrays, with a row for each draw."""
+OverDraws = Callable[[Callable[..., Array], int], Callable[..., Array]]
+"""
+From ``f(mixture, *arrays)``, and about how often it will be called, to a function of the arrays
+with a row for each draw.
+"""
+
+_BISECTIONS = 30
 
 
 class Forecast:
@@ -31,7 +37,7 @@ class Forecast:
     ) -> None:
         self._over_draws, self._order, self._check, self._centre = over_draws, order, check, centre
 
-    def _transform(self, function: Callable[..., Array]) -> Callable[..., Array]:
+    def _transform(self, function: Callable[..., Array], calls: int = 1) -> Callable[..., Array]:
         """A real-valued family's centre is taken off, so that JAX's floats need not hold it."""
 
         def centred(mixture: StickMixture, *arrays: Array) -> Array:
@@ -40,7 +46,7 @@ class Forecast:
                 StickMixture(mixture.log_weights, component, validate_args=False), *arrays
             )
 
-        return self._over_draws(centred if np.any(self._centre) else function)
+        return self._over_draws(centred if np.any(self._centre) else function, calls)
 
     @cached_property
     def mean(self) -> np.ndarray:
@@ -68,7 +74,7 @@ class Forecast:
 
     @cached_property
     def _cdf(self) -> Callable[[np.ndarray], Array]:
-        return self._transform(lambda mixture, y: mixture.cdf(y))
+        return self._transform(lambda mixture, y: mixture.cdf(y), _BISECTIONS)
 
     def cdf(self, y: Any) -> np.ndarray:
         """For scalar data."""
@@ -85,7 +91,7 @@ class Forecast:
         # Bisection on asinh of the distance from the mean finds any scale to a relative precision.
         low = np.full(np.broadcast_shapes(q.shape, self.mean.shape), -80.0)
         high, unit = -low, 1e-12 * (np.abs(self.mean) + 1e-6)
-        for _ in range(30):
+        for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             is_below = self.cdf(self.mean + unit * np.sinh(middle)) < q
             low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
@@ -107,11 +113,10 @@ class Forecast:
 def over(make: Callable[[Array], StickMixture], draws: Array) -> OverDraws:
     """For mixtures that ``make`` builds from each row of ``draws``."""
 
-    def transform(function: Callable[..., Array]) -> Callable[..., Array]:
-        @jax.jit
+    def transform(function: Callable[..., Array], calls: int) -> Callable[..., Array]:
         def apply(draws: Array, *arrays: Array) -> Array:
             return jax.vmap(lambda draw: function(make(draw), *arrays), axis_name="draws")(draws)
 
-        return partial(apply, draws)  # as a constant, XLA would slowly fold the draws
+        return partial(programs.jit(apply, calls), draws)
 
     return transform

@@ -122,12 +122,8 @@ class DPMixture(RowMixture):
         plate = component_plate(f"{name}/components", size, f"{kind}({name!r})")
         if hasattr(concentration, "log_prob"):
             concentration = numpyro.sample(f"{name}/concentration", positive_prior(concentration))
-        self.concentration, self.discount, self.gate, self.origin = (
-            concentration,
-            discount,
-            gate,
-            self,
-        )
+        self.concentration, self.discount = concentration, discount
+        self.gate, self.origin = gate, self
         if gate is None:
             sticks = stick_prior(concentration, discount, size, self.symmetric)
             log_weights = log_stick_weights(numpyro.sample(f"{name}/sticks", sticks.to_event(1)))
@@ -167,26 +163,33 @@ class DPMixture(RowMixture):
         """
         if self._conditional is None and (self.gate is None or gate_x is not None):
             raise ValueError("Neither these components nor their weights take these covariates.")
-        component, log_weights, covariates, inputs = self._plain, self.log_weights, None, None
+        covariates, inputs = None, None
         if self._conditional is not None and self.family and isinstance(x, Batches):
-            # StickVI reads the covariates itself, so one row's components give just the shapes.
             covariates = x.map(self.family.check_covariates)
-            component = self._conditional(covariates.head[:1])
         elif self._conditional is not None:
             covariates = self.family.check_covariates(x) if self.family else _function_covariates(x)
-            component = self._conditional(covariates)
         if self.gate is not None:
             inputs = self.gate.inputs.check(x if gate_x is None else gate_x)
-            log_weights = self.gate.log_weights(self._coefficients, inputs)
         elif gate_x is not None:
             raise ValueError("`gate_x` was given, but the mixture has no `gate`.")
+        return self.given_checked(covariates, inputs)
+
+    def given_checked(self, covariates: Any, inputs: Array | None) -> RowMixture:
+        """
+        :meth:`given`, for the components' and the gate's covariates as it has checked them.
+
+        :meta private:
+        """
+        component, log_weights = self._plain, self.log_weights
+        if self._conditional is not None and covariates is not None:
+            # StickVI reads batches itself, so one row's components give just the shapes.
+            is_streamed = isinstance(covariates, Batches)
+            component = self._conditional(covariates.head[:1] if is_streamed else covariates)
+        if self.gate is not None:
+            log_weights = self.gate.log_weights(self._coefficients, inputs)
         rows = RowMixture(log_weights, component, validate_args=False)
-        rows.origin, rows.family, rows.covariates, rows.gate_inputs = (
-            self.origin,
-            self.family,
-            covariates,
-            inputs,
-        )
+        rows.origin, rows.family = self.origin, self.family
+        rows.covariates, rows.gate_inputs = covariates, inputs
         return rows
 
 
