@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numpyro_nonparam.engine.descent import climb
-from numpyro_nonparam.engine.progress import Progress, Stopping, are_clusters, compatible
+from numpyro_nonparam.engine.progress import Progress, Stopping, compatible, listed_clusters
 from numpyro_nonparam.engine.seeding import bisections
 
 FLOOR = -1e25
@@ -135,12 +135,12 @@ class SlotSearch:
         """Which of a mixture's slots count as clusters."""
         _, shares, counts = self._clusters(state, index)
 
-        def merge_gain(k: int) -> float:
-            j = self._neighbours(state, index)[k][0]
+        def merge_gain(k: int, hosts: list[int]) -> float:
+            j = next(j for j in self._neighbours(state, index)[k] if j in hosts)
             move = _Move((k, j), [(j, shares[k] + shares[j])])
             return self._apply(state, index, [move], -np.inf).bound - state.bound
 
-        return are_clusters(counts, merge_gain)
+        return listed_clusters(counts, merge_gain)
 
     def _record(self, state: State) -> State:
         size = sum(labels.active.sum() for labels in state.evaluation.labels)

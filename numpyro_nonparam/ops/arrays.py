@@ -23,15 +23,20 @@ Array = Any
 
 def namespace(*arrays: Array) -> Any:
     """:mod:`jax.numpy` if any argument is a JAX array, otherwise :mod:`numpy`."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    return jnp if any(map(_is_jax, arrays)) else np
+
+
+def _is_jax(array: Array) -> bool:
+    # The first test is many times faster than the second, and small fits make thousands.
+    return type(array) is not np.ndarray and isinstance(array, jax.Array)
 
 
 def gammaln(x: Array) -> Array:
-    return (jax.scipy.special if isinstance(x, jax.Array) else scipy.special).gammaln(x)
+    return (jax.scipy.special if _is_jax(x) else scipy.special).gammaln(x)
 
 
 def digamma(x: Array) -> Array:
-    return (jax.scipy.special if isinstance(x, jax.Array) else scipy.special).digamma(x)
+    return (jax.scipy.special if _is_jax(x) else scipy.special).digamma(x)
 
 
 def log_factorial(counts: np.ndarray) -> np.ndarray:
@@ -44,7 +49,7 @@ def log_factorial(counts: np.ndarray) -> np.ndarray:
 
 def cholesky(matrix: Array) -> Array:
     """The lower Cholesky factors of a batch of matrices."""
-    return triangles.factor(matrix) if isinstance(matrix, jax.Array) else np.linalg.cholesky(matrix)
+    return triangles.factor(matrix) if _is_jax(matrix) else np.linalg.cholesky(matrix)
 
 
 def invert_lower(matrix: Array) -> Array:
@@ -52,7 +57,7 @@ def invert_lower(matrix: Array) -> Array:
     size = matrix.shape[-1]
     if size == 1:
         return 1 / matrix
-    if isinstance(matrix, jax.Array):
+    if _is_jax(matrix):
         return triangles.inverse(matrix)
     # NumPy has no triangular solver and SciPy's loops over the batch in Python. Halving the matrix
     # leaves all the work to batched products.

@@ -15,6 +15,7 @@ from numpyro_nonparam.distributions import StickMixture
 from numpyro_nonparam.truncation import TruncationWarning
 from tests.helpers import (
     blob_component,
+    compilations,
     fit,
     fit_svi,
     four_blobs_model,
@@ -186,3 +187,23 @@ def test_a_finite_mixture_of_gem_weights(mixture):
             return mixture(weights, normal_component())
 
     assert_three_normals(fit(observing(make), three_normals()[0])["weights"])
+
+
+def test_a_second_fit_with_similar_rows_compiles_nothing():
+    def slope():
+        slope = numpyro.sample("slope", dist.Normal(0.0, 5.0))
+        return lambda x: dist.Normal(slope * x, 0.1)
+
+    def model(x, y):
+        mix = DPMixture("mix", slope)
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", mix.given(x), obs=y)
+
+    for rows, slopes in [(200, [-2.0, 3.0]), (230, [-3.0, 1.0, 4.0])]:
+        rng = np.random.default_rng(rows)
+        x, labels = rng.uniform(1, 2, rows), rng.integers(len(slopes), size=rows)
+        with compilations() as compiled:
+            mix = fit(model, x, rng.normal(np.take(slopes, labels) * x, 0.1))["mix"]
+            found = mix.atoms["slope"][mix.labels]
+        np.testing.assert_allclose(found, np.take(slopes, labels), atol=0.05)
+    assert not compiled

@@ -59,3 +59,20 @@ def test_functions_that_differ_never_share_a_program(pair):
     for function in pair:
         found, expected = programs.jit(function)(X), jax.jit(function)(X)
         jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_draws_are_the_same_within_another_transformation():
+    def draws(key):
+        return programs.repeat(lambda own: jax.random.normal(own, (2,)), key, (3, 4))
+
+    key = jax.random.key(1)
+    expected = jax.vmap(lambda own: jax.random.normal(own, (2,)))(jax.random.split(key, 12))
+    for found in draws(key), jax.jit(draws)(key), jax.jit(lambda: draws(key))():
+        np.testing.assert_allclose(found, expected.reshape(3, 4, 2), rtol=1e-5)
+
+
+def test_buckets_hold_their_rows_and_waste_little():
+    rows = np.unique(np.geomspace(1, 1e8, 2000).astype(int))
+    sizes = np.array([programs.bucket(count) for count in rows])
+    assert np.all((rows <= sizes) & (sizes <= np.where(rows < 20_000, 2, 1.2) * rows + 88))
+    assert programs.bucket(750) == programs.bucket(1000) == programs.bucket(1400)
