@@ -108,8 +108,9 @@ def _describe(value: Any, seen: dict[int, Hashable]) -> Hashable:
     """
     if isinstance(value, ClosedJaxpr | Jaxpr):
         if id(value) not in seen:
+            jaxpr: Any = getattr(value, "jaxpr", value)
             constants = _describe(getattr(value, "consts", ()), seen)
-            seen[id(value)] = constants, _describe_steps(getattr(value, "jaxpr", value), seen)
+            seen[id(value)] = constants, _describe_steps(jaxpr, seen)
         return seen[id(value)]
     if isinstance(value, list | tuple):
         return tuple(_describe(item, seen) for item in value)
