@@ -21,6 +21,7 @@ from numpyro_nonparam.infer.sampled_rows import draw_vectors
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, masks
 from numpyro_nonparam.infer.written_terms import LabelTerms, SummedTerms
+from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.processes.hmm import HDPHMM
 from numpyro_nonparam.processes.messages import Capacities
 
@@ -127,13 +128,12 @@ class GradientBlock(Block):
         return BlockFit(starts, search.progress, sizes, params)
 
     def _guess(self, rng: np.random.Generator, mixture: Terms, run: Run) -> Guess:
-        rows = mixture.rows(run)
-        table, weights = (np.asarray(array, float) for array in rows)
+        table, weights = (np.asarray(array, float) for array in mixture.rows(run))
+        shape, advice = (mixture.size, len(table)), "Use a family, or fewer rows."
+        refuse_large(f"The responsibilities of {mixture.name!r}", shape, 8, advice)
         guess = mixture.guess(rng, table, weights)
-        largest, dtype = (
-            table[guess.labels == np.bincount(guess.labels).argmax()],
-            jnp.result_type(float),
-        )
+        largest = table[guess.labels == np.bincount(guess.labels).argmax()]
+        dtype = jnp.result_type(float)
         spread, reach = largest.std(axis=0), np.abs(largest).max(axis=0)
         too_narrow = (spread > 1e-12 * reach) & (spread < 30 * np.spacing(reach.astype(dtype)))
         if too_narrow.any() and mixture.family is None:

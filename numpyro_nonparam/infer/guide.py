@@ -96,11 +96,15 @@ class AutoStickGuide(AutoGuide):
         return Fitted(f"{site}_{self.prefix}_start", f"{site}_{self.prefix}_step")
 
     def _initial_params(self, fit: Fit) -> dict[str, Any]:
-        params = dict(fit.params)
-        for site in self._factors:
-            names, start = self._names(site), fit.starts[site]
-            params |= {names.start: start, names.step: np.zeros_like(start)}
-        return params
+        return fit.params | self._resting({site: fit.starts[site] for site in self._factors})
+
+    def _resting(self, starts: dict[str, np.ndarray]) -> dict[str, Any]:
+        """The parameters of factors that are at their starts."""
+        return {
+            name: value
+            for site, start in starts.items()
+            for name, value in zip(self._names(site), (start, np.zeros_like(start)), strict=True)
+        }
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
         fresh = self._plan is None
@@ -181,7 +185,25 @@ class AutoStickGuide(AutoGuide):
         plan = Plan(self.model, args, kwargs)
         if self._plan is None:
             self._adopt(plan)
+        elif self._plan.structure.call.is_batch and not plan.structure.call.is_batch:
+            params = params | self._missed(params, plan)
         return self._posterior(params, plan)
+
+    def _missed(self, params: dict[str, Any], plan: Plan) -> dict[str, Any]:
+        """
+        The search saw one batch, and SVI adds no clusters. So each block is searched again on these
+        rows, and its parameters are replaced if that finds more.
+        """
+        found, structure = {}, plan.structure
+        trained = structure.shapes.keys() - structure.samples.keys()
+        for block in plan.blocks:
+            lists = {site: self._names(site).start for site in block.factors if "/listed" in site}
+            is_own = block.factors.keys() <= self._factors.keys()
+            if lists and is_own and not any(structure.parents[s] & trained for s in block.sites):
+                starts = block.fit(Settings(seeded(jax.random.key(0)), Stopping(), False)).starts
+                if any((starts[s] > 0).sum() > (params[n] > 0).sum() for s, n in lists.items()):
+                    found |= self._resting({site: starts[site] for site in block.factors})
+        return found
 
     def _posterior(self, params: dict[str, Any], plan: Plan) -> Posterior:
         missing = [

@@ -19,7 +19,7 @@ from numpyro_nonparam.infer.tracing import Run
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, normalize
 from numpyro_nonparam.ops.special import logsumexp
-from numpyro_nonparam.posterior.forecast import Forecast, OverDraws, over
+from numpyro_nonparam.posterior.forecast import Forecast, OverDraws
 
 _DRAWS = 64
 
@@ -125,7 +125,7 @@ class SampledRows:
                 validate_args=False,
             )
 
-        return over(make, self.vectors), self.order
+        return OverDraws(make, self.vectors), self.order
 
     def _log_weights(self, run: Run, drawn: Array) -> Array:
         """The weights at a draw, component first; or their posterior mean, where that is known."""

@@ -18,6 +18,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, get_opaque_trace_state, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr_consts
 
+from numpyro_nonparam.ops.memory import refuse_large
+
 # Each program takes hundreds of the 65,530 memory mappings that Linux allows a process.
 _KEPT = 32
 # Optimising takes half of the time to compile, and makes a program four times faster. That pays
@@ -40,6 +42,8 @@ def jit(function: Callable[..., Any], calls: float = math.inf) -> Callable[..., 
         signature = tree, *map(jax.typeof, leaves)
         if signature not in traced:
             closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+            for result in jax.tree.leaves(shapes):
+                refuse_large("A result", result.shape, 4, "Take fewer draws or rows.")
             own, kept, used = dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals))
             inputs, info = [*own.constvars, *own.invars], own.debug_info.with_unknown_names()
             jaxpr = Jaxpr([], inputs, own.outvars, own.eqns, own.effects, info)  # holds no data

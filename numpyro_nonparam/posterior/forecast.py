@@ -2,24 +2,54 @@
 """The posterior predictive distribution of a new row."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy.special import logsumexp
 
 from numpyro_nonparam.distributions import StickMixture
 from numpyro_nonparam.ops import programs
-from numpyro_nonparam.ops.arrays import Array
-
-OverDraws = Callable[[Callable[..., Array], int], Callable[..., Array]]
-"""
-From ``f(mixture, *arrays)``, and about how often it will be called, to a function of the arrays
-with a row for each draw.
-"""
+from numpyro_nonparam.ops.arrays import Array, take
 
 _BISECTIONS = 30
+
+
+@dataclass(frozen=True)
+class OverDraws:
+    """The mixtures that ``make`` builds from the rows of ``draws``, taken one at a time."""
+
+    make: Callable[[Array], StickMixture]
+    draws: Any
+
+    @property
+    def count(self) -> int:
+        return len(jax.tree.leaves(self.draws)[0])
+
+    def each(self, function: Callable[[StickMixture, Array], Array]) -> np.ndarray:
+        """A function of each mixture and its number, along a new leading axis."""
+
+        def apply(*pairs: Any) -> Array:
+            return jax.lax.map(lambda pair: function(self.make(pair[0]), pair[1]), pairs)
+
+        return np.asarray(programs.jit(apply, calls=1)(self.draws, np.arange(self.count)))
+
+    def total(
+        self, function: Callable[..., Array], add: jnp.ufunc = jnp.add, calls: int = 1
+    ) -> Callable[..., np.ndarray]:
+        """From ``function(mixture, *arrays)`` to its sum over the draws, given the arrays."""
+
+        def apply(draws: Any, *arrays: Array) -> Array:
+            def term(draw: Any) -> Array:
+                return function(self.make(draw), *arrays)
+
+            start = jnp.full_like(jax.eval_shape(term, take(draws, 0)), add.identity)
+            return jax.lax.scan(lambda total, draw: (add(total, term(draw)), None), start, draws)[0]
+
+        compiled = programs.jit(apply, calls)
+        return lambda *arrays: np.asarray(compiled(self.draws, *arrays), float)
 
 
 class Forecast:
@@ -35,18 +65,15 @@ class Forecast:
         check: Callable[[Any], Any],
         centre: Array = 0.0,
     ) -> None:
-        self._over_draws, self._order, self._check, self._centre = over_draws, order, check, centre
-
-    def _transform(self, function: Callable[..., Array], calls: int = 1) -> Callable[..., Array]:
-        """A real-valued family's centre is taken off, so that JAX's floats need not hold it."""
-
-        def centred(mixture: StickMixture, *arrays: Array) -> Array:
-            component = mixture.component.centred()
-            return function(
-                StickMixture(mixture.log_weights, component, validate_args=False), *arrays
+        def centred(draw: Array) -> StickMixture:
+            mixture = over_draws.make(draw)
+            return StickMixture(
+                mixture.log_weights, mixture.component.centred(), validate_args=False
             )
 
-        return self._over_draws(centred if np.any(self._centre) else function, calls)
+        # A real-valued family's centre is taken off, so that JAX's floats need not hold it.
+        self._mixtures = OverDraws(centred, over_draws.draws) if np.any(centre) else over_draws
+        self._order, self._check, self._centre = order, check, centre
 
     @cached_property
     def mean(self) -> np.ndarray:
@@ -59,28 +86,36 @@ class Forecast:
                 mixture.log_weights + unseen, mixture.component, validate_args=False
             ).mean
 
-        return self._centre + np.asarray(self._transform(mean)(), float).mean(axis=0)
+        return self._centre + self._mixtures.total(mean)() / self._mixtures.count
 
     def log_density(self, y: Any) -> np.ndarray:
         """The log density of ``y``, which broadcasts against the rows of the covariates."""
-        draws = self.log_density_draws(y)
-        return logsumexp(draws, axis=0) - np.log(len(draws))
+        y = self._centred(y)
+        total = self._mixtures.total(lambda mixture: mixture.log_prob(y), jnp.logaddexp)()
+        return total - np.log(self._mixtures.count)
 
     def log_density_draws(self, y: Any) -> np.ndarray:
         """The same under each draw from the posterior, along a new leading axis."""
+        y = self._centred(y)
+        return self._mixtures.each(lambda mixture, _: mixture.log_prob(y)).astype(float)
+
+    def _centred(self, y: Any) -> Array:
         y = self._check(y)
-        y = y - self._centre if np.any(self._centre) else y
-        return np.asarray(self._transform(lambda mixture: mixture.log_prob(y))(), float)
+        return y - self._centre if np.any(self._centre) else y
 
     @cached_property
-    def _cdf(self) -> Callable[[np.ndarray], Array]:
-        return self._transform(lambda mixture, y: mixture.cdf(y), _BISECTIONS)
+    def _cdf(self) -> Callable[[np.ndarray], np.ndarray]:
+        def cdf(mixture: StickMixture, y: Array) -> Array:
+            # Some of NumPyro's CDFs are NaN below their support, and at extreme parameters.
+            chances = mixture.cdf(y)
+            return jnp.stack([jnp.nan_to_num(chances), jnp.isfinite(chances)])
+
+        return self._mixtures.total(cdf, calls=_BISECTIONS)
 
     def cdf(self, y: Any) -> np.ndarray:
         """For scalar data."""
-        draws = np.asarray(self._cdf(np.asarray(y, float) - self._centre), float)
-        # Some of NumPyro's CDFs are NaN below their support, and at extreme parameters.
-        return np.nansum(draws, axis=0) / np.maximum(np.isfinite(draws).sum(axis=0), 1)
+        total, count = self._cdf(np.asarray(y, float) - self._centre)
+        return total / np.maximum(count, 1)
 
     def quantile(self, q: Any) -> np.ndarray:
         """For scalar data. The shape is that of ``q``, then the rows of the covariates."""
@@ -100,23 +135,12 @@ class Forecast:
     def sample(self, rng_key: Array, num_samples: int = 1) -> np.ndarray:
         """Draws, along a new leading axis."""
 
-        def draw(mixture: StickMixture, key: Array) -> Array:
-            draws = jax.lax.axis_size("draws")
-            key = jax.random.fold_in(key, jax.lax.axis_index("draws"))
-            return mixture.sample(key, (-(-num_samples // draws),))
-
-        draws = np.asarray(self._transform(draw)(rng_key)).swapaxes(0, 1)
+        shape = (-(-num_samples // self._mixtures.count),)
+        draws = self._mixtures.each(
+            lambda mixture, number: mixture.sample(jax.random.fold_in(rng_key, number), shape)
+        ).swapaxes(0, 1)
         draws = draws.reshape(-1, *draws.shape[2:])[:num_samples]
         return draws + self._centre if np.any(self._centre) else draws
 
 
-def over(make: Callable[[Array], StickMixture], draws: Array) -> OverDraws:
-    """For mixtures that ``make`` builds from each row of ``draws``."""
-
-    def transform(function: Callable[..., Array], calls: int) -> Callable[..., Array]:
-        def apply(draws: Array, *arrays: Array) -> Array:
-            return jax.vmap(lambda draw: function(make(draw), *arrays), axis_name="draws")(draws)
-
-        return partial(programs.jit(apply, calls), draws)
-
-    return transform
+over = OverDraws

@@ -54,6 +54,9 @@ class Posterior(Mapping[str, Any]):
         The posterior that stock ``SVI`` reached. Its ``converged`` and ``losses`` describe the fit
         that the guide made when SVI began; SVI's own losses are in its result.
 
+        If SVI began with one minibatch and these are all the rows, they are searched for clusters
+        that the minibatch lacked. If there are any, that search's result replaces SVI's.
+
         :param guide: the :class:`AutoStickGuide` that was fitted.
         :param params: the ``params`` of SVI's result.
         :param args: the model's arguments.

@@ -129,6 +129,12 @@ def test_minibatches_as_arguments():
     with pytest.raises(ValueError, match="pass it all of them"):
         fit(model, batches[0])
 
+    # A sorted table's first batch holds one cluster.
+    batches = BLOBS[BLOBS[:, 0].argsort()].reshape(8, 100, 2)
+    params = svi.get_params(svi.init(KEY, batches[0]))
+    assert Posterior.from_svi(guide, params, batches[0])["mix"].num_clusters == 1
+    assert_blobs(Posterior.from_svi(guide, params, BLOBS)["mix"])
+
 
 def test_scopes_two_mixtures_and_other_latents():
     z = np.random.default_rng(0).normal(40.0, 3.0, 200)
