@@ -16,6 +16,8 @@ import arviz  # noqa: F401
 import jax
 import numpy as np
 from matplotlib.figure import Figure
+from numpyro.handlers import uncondition
+from numpyro.infer import Predictive
 
 from numpyro_nonparam import DPMixture, Posterior, estimators, models, plots
 from tests.helpers import compilations, fit, normal_component, observing
@@ -94,7 +96,12 @@ def steps(name, y, path):
     yield "`to_arviz`, 200 draws"
     jax.block_until_ready(post.guide.sample_posterior(KEY, post.params, sample_shape=(100,)))
     yield "`sample_posterior`"
-    if hasattr(post[process], "predictive") and name in ("mixture", "function"):
+    simulate = Predictive(
+        uncondition(post.model), guide=post.guide, params=post.params, num_samples=10
+    )
+    jax.block_until_ready(simulate(KEY, y))
+    yield "stock `Predictive`, 10 draws"
+    if name in ("mixture", "function"):
         post[process].predictive().sample(KEY, 1000)
         yield "`predictive().sample`"
     if estimator:

@@ -59,8 +59,9 @@ def decode(tree: Any, foreign: Callable[[str], Any] = str) -> Any:
         case "sparse":
             return scipy.sparse.csr_array(tree["parts"][:3], tree["parts"][3])
     cls, fields = named_class(tree[_TAG]), decode(tree["fields"], foreign)
-    if issubclass(cls, tuple):
-        return tuple.__new__(cls, (fields[name] for name in cls._fields))  # type: ignore[attr-defined]
+    if hasattr(cls, "_fields"):
+        fields = cls._field_defaults | fields  # a file may be older than a field
+        return tuple.__new__(cls, (fields[name] for name in cls._fields))
     record: Any = object.__new__(cls)
     vars(record).update(fields)
     return record
