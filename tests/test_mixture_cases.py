@@ -8,12 +8,15 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
+from numpyro.infer import MCMC
+from sklearn.datasets import load_iris
 from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.problems import BLOB_CENTRES, four_blobs, large_mixture
-from numpyro_nonparam import DPMixture, families, models
+from numpyro_nonparam import CRPGibbs, DPMixture, Posterior, StickVI, families, models
 from numpyro_nonparam.truncation import TruncationWarning
-from tests.helpers import cluster, fit, observing
+from tests.helpers import cluster, fit, fit_svi, observing
+from tests.scaling_helpers import interrupt
 
 BLOBS, LABELS = four_blobs()
 
@@ -125,9 +128,27 @@ def test_degenerate_columns(y):
     assert np.isfinite(summary.log_density).all()
 
 
-@pytest.mark.parametrize("copies", [2, 3])
-def test_duplicated_rows(copies):
-    assert_finds(cluster(np.repeat(BLOBS, copies, axis=0)), np.repeat(LABELS, copies))
+@pytest.mark.parametrize(("rows", "copies"), [(800, 2), (800, 3), (200, 4), (60, 8), (40, 100)])
+def test_duplicated_rows(rows, copies):
+    index = np.repeat(np.arange(rows), copies)
+    post = fit(models.mixture(BLOBS[index]), BLOBS[index])
+    assert_finds(post["mix"], LABELS[index])
+    assert np.diff(post.losses).max(initial=0) < 1e-8
+
+
+def test_rows_drawn_with_replacement():
+    index = np.random.default_rng(0).integers(200, size=1000)
+    assert_finds(cluster(BLOBS[index]), LABELS[index])
+
+
+def test_one_row_repeated_often_is_a_cluster():
+    y = np.vstack([np.tile(BLOBS[:200], (3, 1)), np.zeros((100, 2))])
+    assert_finds(cluster(y), np.append(np.tile(LABELS[:200], 3), np.full(100, 4)))
+
+
+def test_ties_of_one_measurement_in_two_units_are_not_copies():
+    y, labels = groups([0.0, 5.0], 500)
+    assert_finds(cluster(y.round(1)[:, None] * [1, 1.8] + [0, 32]), labels, 0.95)
 
 
 @pytest.mark.parametrize(
@@ -145,10 +166,38 @@ def test_a_gross_outlier_leaves_the_rest_alone():
     assert_finds(cluster(np.vstack([BLOBS, [1e9, 0]])), np.append(LABELS, 4))
 
 
+@pytest.mark.parametrize("value", [1e2, 1e7, 1e9])
+def test_a_gross_outlier_does_not_fuse_near_clusters(value):
+    y = load_iris().data
+    labels = np.append(cluster(y).labels, 3)
+    assert_finds(cluster(np.vstack([y, [value, 0, 0, 0]])), labels, 0.9)
+
+
+def test_a_small_far_cluster_keeps_its_width():
+    y, labels = groups([[0, 0], [1e5, 1e5], [1e5, 1e5 + 20]], [2000, 60, 60])
+    assert_finds(summary := cluster(y), labels)
+    assert_allclose(np.diagonal(summary.atoms["covariance"], 0, 1, 2) ** 0.5, 1, rtol=0.15)
+
+
 @pytest.mark.parametrize(("clusters", "rows", "columns"), [(6, 100, 50), (5, 200, 200)])
 def test_many_columns(clusters, rows, columns):
     y, labels = groups(np.random.default_rng(1).normal(0, 3, (clusters, columns)), rows)
     assert_finds(cluster(y), labels)
+
+
+@pytest.mark.parametrize("kind", ["neighbours", "factors", "none"])
+def test_strongly_correlated_columns(kind):
+    rng, columns = np.random.default_rng(0), np.arange(50)
+    root = {
+        "neighbours": np.linalg.cholesky(0.95 ** np.abs(columns[:, None] - columns)),
+        "factors": np.hstack([rng.normal(0, 0.6, (50, 3)), 0.3 * np.eye(50)]),
+        "none": np.eye(50),
+    }[kind]
+    noise, labels = rng.normal(size=(600, root.shape[1])) @ root.T, np.arange(600) % 6
+    y = rng.normal(size=(6, 50))[labels] + noise
+    assert (families.Gaussian.from_data(y).within is None) == (kind == "none")
+    assert_finds(cluster(y), labels)
+    assert cluster(noise[:200]).num_clusters == 1
 
 
 def test_many_rows():
@@ -237,3 +286,26 @@ def test_forecasts_keep_large_offsets():
     assert_allclose(moved.quantile([0.05, 0.95]) - 1.7e9, plain.quantile([0.05, 0.95]), atol=0.05)
     assert_allclose(plain.quantile([0.05, 0.95]), np.quantile(y, [0.05, 0.95]), atol=0.1)
     assert_allclose(moved.sample(jax.random.key(0), 2000).std(), y.std(), rtol=0.05)
+
+
+@pytest.mark.slow
+def test_shared_correlations_under_every_method(tmp_path):
+    rng, labels = np.random.default_rng(0), np.arange(300) % 3
+    y = rng.normal(rng.normal(0, 3, (3, 10))[labels] + rng.normal(size=(300, 10)).cumsum(1), 0.1)
+    model = models.mixture(y)
+    assert model.family.within is not None
+    assert_finds(fit_svi(model, y, steps=50)[0]["mix"], labels)
+    mcmc = MCMC(CRPGibbs(model), num_warmup=30, num_samples=30, progress_bar=False)
+    mcmc.run(jax.random.key(0), y)
+    assert_finds(Posterior.from_mcmc(mcmc, y)["mix"], labels)
+    (post := fit(model, y)).save(tmp_path / "post")
+    loaded = Posterior.load(tmp_path / "post", models.mixture(y[:5]))
+    assert_allclose(loaded.on(y)["mix"].log_density, post["mix"].log_density)
+
+
+def test_a_fit_with_copies_and_an_outlier_resumes(tmp_path):
+    y = np.tile(np.vstack([BLOBS[:200], [1e4, 0]]), (3, 1))
+    stick_vi = StickVI(models.mixture(y), progress_bar=False, checkpoint=tmp_path / "fit")
+    interrupt(run := lambda: stick_vi.run(jax.random.key(0), y), 1)
+    assert_array_equal((post := run()).losses, fit(stick_vi.model, y).losses)
+    assert_finds(post["mix"], np.tile(np.append(LABELS[:200], 4), 3))

@@ -28,8 +28,8 @@ def stick_posterior(taken: Array, left: Array, counts: Array) -> tuple[Array, Ar
     """Update beta parameters. There are as many sticks as counts, or one fewer if they end."""
     xp, sticks = namespace(counts), taken.shape[-1]
     # Summed from the far end, so that the sum after the last count is exactly zero.
-    later = xp.append(xp.cumsum(counts[::-1])[::-1][1:], 0.0)
-    return taken + counts[:sticks], left + later[:sticks]
+    later = xp.concatenate([0 * counts[..., :1], counts[..., :0:-1]], axis=-1).cumsum(-1)[..., ::-1]
+    return taken + counts[..., :sticks], left + later[..., :sticks]
 
 
 def _log_beta(a: Array, b: Array) -> Array:
@@ -87,8 +87,8 @@ class Sticks:
         return self._priors[size]
 
     def log_marginal(self, counts: np.ndarray) -> np.ndarray:
-        """The log probability of the labels at each grid point."""
-        return log_marginal(*self._prior(len(counts)), counts)
+        """The log probability of the labels at each grid point, or for each row of counts."""
+        return log_marginal(*self._prior(counts.shape[-1]), counts)
 
     def posterior(self, counts: np.ndarray) -> tuple[np.ndarray, float]:
         """The posterior over the grid, and the log probability of the labels."""

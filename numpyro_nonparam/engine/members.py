@@ -8,7 +8,9 @@ import numpy as np
 
 from numpyro_nonparam.engine.ascent import Ascent, State
 from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.screening import distinct
 from numpyro_nonparam.engine.steps import local_step
+from numpyro_nonparam.ops.arrays import normalize
 
 BIRTH_ROWS = 256
 """Births are sought among this many of the worst-explained rows."""
@@ -31,12 +33,11 @@ class Members:
     """
 
     def __init__(self, rng: np.random.Generator, ascent: Ascent, state: State) -> None:
-        rows, self._rng, self._keys = ascent.rows, rng, None
+        rows, self._rng, self._state, self._keys = ascent.rows, rng, state, None
         if rows.on_host:
             _, shares, self.evidence = local_step(rows.score, state.natural, state.log_weights, 1)
             self.rows, self.labels = rows, shares.argmax(axis=0)
-            self._indices = [np.flatnonzero(share > _NEGLIGIBLE) for share in shares]
-            self._shares = [share[i] for i, share in zip(self._indices, shares, strict=True)]
+            self._shares = shares
             return
         self._sizes = ascent.new_counts(state) * len(rows) / rows.total_weight
         rates = _REFIT_ROWS / np.maximum(self._sizes, _REFIT_ROWS)
@@ -48,18 +49,29 @@ class Members:
 
     def of(self, parents: tuple[int, ...]) -> tuple[Rows, float]:
         """The rows that the components hold, or a sample of them, and the share that was kept."""
-        index = np.concatenate([self._indices[k] for k in parents])
         if self._keys is not None:
+            index = np.concatenate([self._indices[k] for k in parents])
             kept = _REFIT_ROWS / max(self._sizes[list(parents)].sum(), _REFIT_ROWS)
             return self.rows.take(index[self._keys[index] <= kept]), kept
-        shares, kept = np.concatenate([self._shares[k] for k in parents]), 1.0
-        if len(parents) > 1:
-            index, inverse = np.unique(index, return_inverse=True)
-            shares = np.bincount(inverse, shares)
+        shares = self._shares[list(parents)].sum(axis=0)
+        index = np.flatnonzero(shares > _NEGLIGIBLE)
+        shares, kept = shares[index], 1.0
         if len(index) > _REFIT_ROWS:
             chosen = self._rng.choice(len(index), _REFIT_ROWS, replace=False, shuffle=False)
             index, shares, kept = index[chosen], shares[chosen], _REFIT_ROWS / len(index)
         return self.rows.take(index, shares), kept
+
+    def entropies(self, pairs: list[tuple[int, ...]]) -> np.ndarray:
+        """For each pair of components, the entropy of the labels that tell the two apart."""
+        if self._keys is None:
+            batches = np.array_split(pairs, 1 + len(pairs) * len(self.rows) // 2**16)
+            return np.hstack([_entropy(*self._shares[b.T]) @ self.rows.weights for b in batches])
+        entropies, state = [], self._state
+        for pair in pairs:
+            (rows, kept), own = self.of(pair), list(pair)
+            shares = normalize(rows.score(state.natural[own])[0] + state.log_weights[own, None])[0]
+            entropies.append(_entropy(*shares) @ rows.weights / kept)
+        return np.array(entropies)
 
     @cached_property
     def copies(self) -> float:
@@ -86,19 +98,9 @@ class Members:
         return worst[np.argsort(fit[worst])]
 
 
-def without_copies(sample: Rows) -> Rows:
-    """
-    Each distinct row of a sample once, if all are repeated about equally often. A search would
-    take each such row for a cluster. Where likely rows are repeated more, the counts are data.
-    """
-    _, firsts, groups, counts = _distinct(sample)
-    if not 200 <= len(counts) < len(sample):
-        return sample
-    rate = np.mean(counts[groups] - 1)  # of Poisson counts, which give this many distinct rows
-    is_even = len(counts) < 1.1 * len(sample) * -np.expm1(-rate) / rate
-    return sample.take(np.sort(firsts)) if is_even else sample
+def _entropy(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return first * np.log1p(second / first) + second * np.log1p(first / second)
 
 
 def _distinct(rows: Rows) -> Any:
-    points = rows.family.coordinates(rows.x)
-    return np.unique_all((points * np.cos(np.arange(len(points)))[:, None]).sum(axis=0))
+    return distinct(rows.family.coordinates(rows.x))

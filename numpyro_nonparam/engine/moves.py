@@ -9,7 +9,7 @@ is an estimate; the search accepts moves only on the bound of the whole data.
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,7 +71,6 @@ class Proposer:
         self.family, self.statistics = ascent.rows.family, state.totals.statistics
         self.sticks = ascent.sticks.pinned(state.counts)
         self._is_wide = is_wide(self.statistics.shape[1], ascent.rows.width)
-        self._labels_before = self._log_labels(state.counts)
 
     @cached_property
     def _members(self) -> Members:
@@ -98,31 +97,18 @@ class Proposer:
         merged = statistics[np.array(pairs)].sum(axis=1)
         gains = self.family.log_evidence(state.hyper, merged)
         gains -= self.family.log_evidence(state.hyper, statistics)[np.array(pairs)].sum(axis=1)
-        return [
-            Move(pair, child[None], gain + self._label_gain(pair, child[:1]))
-            for pair, child, gain in zip(pairs, merged, gains, strict=True)
-        ]
+        gains += self._label_gains(pairs, merged[:, :1])
+        return list(map(Move, pairs, merged[:, None], gains))
 
     def merges(self) -> list[Move]:
         """Pool the rows of two neighbours."""
-        state, moves = self.state, []
-        for move in self._unions:
-            if move.parents[0] < self.fixed:
-                continue
-            if move.gain > 0:
-                pair = list(move.parents)
-                rows, kept = self._members.of(move.parents)
-                _, shares, _ = local_step(
-                    rows.score, state.natural[pair], state.log_weights[pair], 1
-                )
-                move = move._replace(
-                    gain=move.gain + (shares * np.log(shares)).sum(0) @ rows.weights / kept
-                )
-            moves.append(move)
-        return moves
+        moves = [move for move in self._unions if move.parents[0] >= self.fixed]
+        pairs = [move.parents for move in moves if move.gain > 0]
+        lost = dict(zip(pairs, self._members.entropies(pairs) if pairs else [], strict=True))
+        return [Move(pair, child, gain - lost.get(pair, 0)) for pair, child, gain in moves]
 
     @cached_property
-    def best_unions(self) -> np.ndarray:
+    def _best_unions(self) -> np.ndarray:
         """For each component, an upper bound on what merging it with a neighbour would gain."""
         gains = np.full(self.state.size, -np.inf)
         for move in self._unions:
@@ -133,7 +119,7 @@ class Proposer:
         """Share a component's rows among its neighbours, and refit them."""
         trials = []
         # Where even a union that keeps its entropy loses a nat a row, no refit will make it up.
-        is_hopeful = self.best_unions > -20 - self.state.counts
+        is_hopeful = self._best_unions > -20 - self.state.counts
         for parent in (self.fixed + np.flatnonzero(is_hopeful[self.fixed :])).tolist():
             heirs = self._neighbours[parent]
             rows, kept = self._members.of((parent, *heirs))
@@ -201,10 +187,8 @@ class Proposer:
         sizes, gains = born[:, 0], gains - weights @ members.evidence[worst]
         # The rows' evidence included their share of their old components' weights.
         gains += sizes * state.log_weights[hosts]
-        for i, (host, size) in enumerate(zip(hosts, sizes, strict=True)):
-            gains[i] += self._label_gain(
-                (host,), np.array([max(state.counts[host] - size, 0), size])
-            )
+        left = np.maximum(state.counts[hosts] - sizes, 0)
+        gains += self._label_gains(hosts[:, None], np.column_stack([left, sizes]))
         if members.copies > 1:
             gains -= self._surcharge(born)
         best = gains.argmax()
@@ -260,19 +244,18 @@ class Proposer:
             if new.min() < _NEGLIGIBLE:
                 continue
             # The trials priced their labels at fitted shares. The sticks charge somewhat more.
-            labels = self._label_gain(trial.parents, new)
+            labels = self._label_gains([trial.parents], new[None])[0]
             labels -= new @ _log_shares(new) - old @ _log_shares(old)
             moves.append(Move(trial.parents, children, trial.value - baseline.value + labels))
         return moves
 
-    def _label_gain(self, parents: tuple[int, ...], children: np.ndarray) -> float:
-        """The change in the labels' log probability when the parents' counts become these."""
-        counts = self.state.counts.copy()
-        counts[list(parents)] = -1
-        return self._log_labels(np.append(counts[counts >= 0], children)) - self._labels_before
-
-    def _log_labels(self, counts: np.ndarray) -> float:
-        return float(self.sticks.log_marginal(np.sort(counts)[::-1])[0])
+    def _label_gains(self, parents: Any, children: np.ndarray) -> np.ndarray:
+        """The change in the labels' log probability when each row of parents gets these counts."""
+        counts = np.zeros((1 + len(children), self.state.size + children.shape[1]))
+        counts[:, : self.state.size], counts[1:, self.state.size :] = self.state.counts, children
+        np.put_along_axis(counts[1:], np.asarray(parents), 0, axis=1)
+        log_probabilities = self.sticks.log_marginal(np.sort(counts)[:, ::-1])
+        return log_probabilities[1:] - log_probabilities[0]
 
 
 def _log_shares(counts: np.ndarray) -> np.ndarray:

@@ -60,7 +60,8 @@ class Family(ABC):
 
     def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
         static = dict(vars(self))
-        return [static.pop(name) for name in self.pytree_data_fields], tuple(sorted(static.items()))
+        arrays = [static.pop(name, None) for name in self.pytree_data_fields]
+        return arrays, tuple(sorted(static.items()))
 
     @classmethod
     def _unflatten(cls, static: tuple[Any, ...], arrays: Any) -> "Family":

@@ -85,7 +85,7 @@ class Gaussian(RealFamily):
     def prior(self, hyper: Hyper) -> NormalWishart:
         if self.learned is None:
             return self.fixed
-        return NormalWishart(np.zeros(self.size), *self.learned.prior(hyper))
+        return NormalWishart(np.zeros(self.size), *self.learned.prior(hyper, self.within))
 
     def update(self, prior: NormalWishart, statistics: Array) -> NormalWishart:
         return self._update(prior, statistics[..., 0], statistics)

@@ -19,6 +19,8 @@ _LEAST_SPREAD = 200
 
 _SPREAD_GRID = np.arange(-50, 5, 0.02)
 _SPREADS = np.exp(_SPREAD_GRID)
+_FRACTIONS = _SPREADS / (1 + _SPREADS)
+_SPREAD_TERMS = np.stack([np.log(_FRACTIONS), -_FRACTIONS, _SPREAD_GRID - _SPREADS])
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,23 @@ class LearnedScale:
     where :math:`b` is :math:`D` for full covariances and otherwise 1. So :math:`v` is the typical
     cluster's variance as a share of the data's, and can be as small as the clusters need. It counts
     as at least :math:`r`, ``least_rows``, rows of every cluster.
+
+    If ``is_correlated``, there is a last exponential :math:`t`, and :math:`\Psi / \nu` also has
+    :math:`t` times the family's ``within``. So the evidence decides how far to trust that.
     """
 
     structure: Diagonal
     least_rows: int
     coefficients: int
     """How many numbers a component's mean has, :math:`M`."""
+    is_correlated: bool = False
+
+    @property
+    def _scales(self) -> int:
+        return self.structure.variances + self.is_correlated
 
     def hyperpriors(self) -> dict[str, Distribution]:
-        logs = LogGamma(np.ones(2 + self.structure.variances), validate_args=False)
+        logs = LogGamma(np.ones(2 + self._scales), validate_args=False)
         return {"log_hyper": logs.to_event(1)}
 
     def log_hyperprior(self, hyper: Hyper) -> Array:
@@ -49,51 +59,77 @@ class LearnedScale:
         return (logs - namespace(logs).exp(logs)).sum()
 
     def initial(self) -> Hyper:
-        return {"log_hyper": np.log([1.0, 0.1] + [0.1] * self.structure.variances)}
+        return {"log_hyper": np.log([1.0, 0.1] + [0.1] * self._scales)}
 
-    def _mean_precision(self, g: Array) -> Array:
-        return self.coefficients / _LEAST_SPREAD * g / (1 + g)
-
-    def prior(self, hyper: Hyper) -> tuple[Array, Array, Array]:
+    def prior(self, hyper: Hyper, within: Array = None) -> tuple[Array, Array, Array]:
         """The mean precision, the degrees of freedom and the root of the scale."""
-        structure, xp = self.structure, namespace(hyper["log_hyper"])
+        structure, xp = self.structure, namespace(hyper["log_hyper"], within)
         values = xp.exp(hyper["log_hyper"])
         df = structure.block + self.least_rows + 10 * structure.columns * values[1]
-        root = structure.from_diagonal(xp.sqrt(df * values[2:]))
-        return self._mean_precision(values[0]), df, root
+        if within is None:
+            root = structure.from_diagonal(xp.sqrt(df * values[2:]))
+        else:
+            root = structure.root(df * (xp.diag(values[2:-1]) + values[-1] * within))
+        return self.coefficients / _LEAST_SPREAD * values[0] / (1 + values[0]), df, root
 
     def tune(self, family: Any, hyper: Hyper, statistics: np.ndarray) -> Hyper:
-        """One EM step on the spread and the variances, then a line search on ``df``."""
-        structure, size, current = self.structure, len(statistics), hyper["log_hyper"]
-        prior = family.prior(hyper)
+        """
+        One step of Fisher scoring. If that overshoots, a shorter one; and last an EM step, which
+        cannot, but creeps where the prior outweighs the clusters' rows.
+        """
+        current, prior = hyper["log_hyper"], family.prior(hyper)
         posterior = family.update(prior, statistics)
-        df, precision = posterior.df, structure.expected(posterior.df, posterior.root)[0]
+        evidence = family.log_normalizer(posterior) - family.log_normalizer(prior)
+        value = evidence.sum() + self.log_hyperprior(hyper)
+        safe, bold = self._steps(family, current, prior, posterior)
+        for step in (bold, (2 * safe + bold) / 3, safe) if np.abs(bold).max() > 1e-4 else ():
+            trial = {"log_hyper": current + step}
+            if family.log_evidence(trial, statistics).sum() + self.log_hyperprior(trial) > value:
+                return trial
+        return hyper
 
-        def scored(values: np.ndarray) -> tuple[float, Any]:
-            candidate = {"log_hyper": values}
-            evidence = family.log_evidence(candidate, statistics).sum()
-            return evidence + self.log_hyperprior(candidate), values
+    def _steps(self, family: Any, logs: np.ndarray, prior: Any, posterior: Any) -> tuple[Any, Any]:
+        """The EM step, which leaves ``df`` alone, and the scoring step."""
+        structure, size, values = self.structure, len(posterior.df), np.exp(logs)
+        precision, log_determinant = structure.expected(posterior.df, posterior.root)
+        typical, typical_log_determinant = structure.expected(prior.df, prior.root)
+        safe, total = np.zeros(len(logs)), precision.sum(axis=0)
 
-        def best(*candidates: tuple[float, Any]) -> tuple[float, Any]:
-            return max(candidates, key=lambda candidate: candidate[0])
+        spread = family.squared_means(posterior, precision) / _LEAST_SPREAD
+        fit = [size * self.coefficients / 2, spread * self.coefficients / 2, 1] @ _SPREAD_TERMS
+        safe[0] = _SPREAD_GRID[fit.argmax()] - logs[0]
 
-        spread = family.squared_means(posterior, precision)
-        grid = self._mean_precision(_SPREADS)
-        fit = (size * self.coefficients * np.log(grid) - spread * grid) / 2
-        start = current.copy()
-        start[0] = _SPREAD_GRID[np.argmax(fit + _SPREAD_GRID - _SPREADS)]
+        def traces(matrix: np.ndarray) -> np.ndarray:
+            """Of its product with each term of the typical covariance."""
+            last = [np.vdot(matrix, family.within)] if self.is_correlated else []
+            return values[2:] * np.append(structure.diagonal(matrix), last)
 
-        weight = structure.shared_rows(prior.df) / 2
-        variances = (1 + size * weight) / (1 + weight * structure.diagonal(precision).sum(axis=0))
-        step = np.append([0, 0], np.log(variances) - current[2:])
-        # EM creeps where the prior outweighs the clusters' rows, so a longer stride is tried too.
-        stride = np.clip(size / np.sum(statistics[:, 0] / df), 1, 1 / (np.abs(step).max() + 1e-9))
-        strides = (scored(start + length * step) for length in sorted({1.0, stride}))
-        middle = best(scored(current), *strides)
+        weight, found, expected = (
+            structure.shared_rows(prior.df) / 2,
+            traces(total),
+            traces(typical),
+        )
+        safe[2:] = np.log((1 + size * weight * expected) / (values[2:] + weight * found))
 
-        unit = np.eye(len(current))[1]
-        below, above = (scored(middle[1] + sign * 0.3 * unit) for sign in (-1, 1))
-        slope, bend = (above[0] - below[0]) / 0.6, (2 * middle[0] - above[0] - below[0]) / 0.09
-        jump = np.clip(slope / max(bend, 1e-9), -1.5, 1.5)
-        further = [scored(middle[1] + jump * unit)] if slope * jump > 1e-3 else []
-        return {"log_hyper": best(middle, below, above, *further)[1]}
+        bold, shares = safe.copy(), 1 - prior.df / posterior.df
+        if self.is_correlated:
+            # The terms of the typical covariance overlap, so their steps depend on each other.
+            own, shared = values[2:-1, None] * typical, values[-1] * family.within @ typical
+            cross = (own * shared.T).sum(axis=1)
+            overlaps = np.block([[own * own.T, cross[:, None]], [cross, np.vdot(shared, shared.T)]])
+            slopes = 1 - values[2:] + weight * (size * expected - found)
+            curvature = weight * shares.sum() * overlaps + np.diag(1 + np.abs(slopes) / 2)
+            bold[2:] = np.linalg.solve(curvature, slopes).clip(-2, 2)
+        else:
+            bold[2:] *= np.clip(
+                size / (shares.sum() + 1e-9), 1, 1 / (np.abs(safe[2:]).max() + 1e-9)
+            )
+        # The slope in `df` is taken after the EM step, or wrong scales would pass for unlike ones.
+        misfit = found @ np.exp(safe[2:]) - size * expected @ (1 + safe[2:])
+        slope = np.sum(log_determinant - typical_log_determinant) - structure.group * misfit
+        excess = 10 * structure.columns * values[1]
+        slope *= excess / 2 * bool(structure.free)
+        information = structure.free / 2 * (shares @ shares) * (excess / prior.df) ** 2
+        bold[1] = (slope + 1 - values[1]) / (information + values[1] + max(-slope, 0) / 2)
+        bold[1] = np.clip(bold[1], -1.5, 1.5)
+        return safe, bold

@@ -12,7 +12,8 @@ from numpyro_nonparam.families.base import Family, Hyper, Incomplete, Parameters
 from numpyro_nonparam.families.covariance import Diagonal, Full, Identity, Spherical
 from numpyro_nonparam.families.gaussian_scale import LearnedScale
 from numpyro_nonparam.families.predictive import Predictive
-from numpyro_nonparam.families.units import Units, are_vast
+from numpyro_nonparam.families.units import Units, are_vast, without_outliers
+from numpyro_nonparam.families.within import within_covariance
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.inputs import as_parameter, refuse
 
@@ -26,13 +27,15 @@ class RealFamily(Family):
     """
 
     is_real = True
-    pytree_data_fields: ClassVar[tuple[str, ...]] = ("units", "noise", "fixed")
+    pytree_data_fields: ClassVar[tuple[str, ...]] = ("units", "noise", "fixed", "within")
 
     structure: Diagonal
     units: Units
     noise: Array
     """The variance of the rounding in each column."""
     fixed: Any = None
+    within: Array = None
+    """If the columns are strongly correlated within clusters, a multiple of their covariance."""
     learned: LearnedScale | None = None
     tails: float | None = None
     """The degrees of freedom of the data around a component, if they are not normal."""
@@ -70,11 +73,14 @@ class RealFamily(Family):
         self.structure = structure = self._choose_structure(covariance)
         problem = "which is too far from the other rows. If it marks a missing value, use NaN"
         refuse(are_vast(table), table, "y", problem, self.columns)
-        self.units, self.noise = Units.measure(table, structure.pool)
+        self.units, self.noise = Units.measure(without_outliers(table), structure.pool)
         if isinstance(structure, Identity):
             self.units = self.units._replace(scale=_known_root(covariance, self.size))
             self.noise = np.zeros(self.size)
-        self.learned, self.fixed = LearnedScale(structure, least_rows, inputs * self.size), None
+        if isinstance(structure, Full) and not self.takes_covariates:
+            self.within = within_covariance(table, self.units)
+        is_correlated, self.fixed = self.within is not None, None
+        self.learned = LearnedScale(structure, least_rows, inputs * self.size, is_correlated)
         self.has_gaps = bool(np.isnan(table).any())
 
     def faults(self, values: np.ndarray) -> list[tuple[np.ndarray, str]]:

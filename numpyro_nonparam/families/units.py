@@ -13,7 +13,7 @@ _SAMPLE = 20_000
 # The variance, in working units, given to a direction in which the data do not vary at all.
 _FLAT = 1e-6
 # Times the range of the middle four fifths of a column.
-_VAST = 1e10
+_FAR, _VAST = 10.0, 1e10
 
 
 class Units(NamedTuple):
@@ -72,14 +72,25 @@ class Units(NamedTuple):
         return namespace(diagonal).log(diagonal)
 
 
-def are_vast(table: np.ndarray) -> np.ndarray:
-    """The cells so far out that in any one unit the rest of their column would lose its digits."""
+def are_far(table: np.ndarray, ranges: float = _FAR, least_range: float = 0.0) -> np.ndarray:
+    """The cells outside the middle four fifths of their column by so many times its range."""
     ordered = np.sort(table[:: 1 + len(table) // 1000], axis=0)
     tenth = (seen := (~np.isnan(ordered)).sum(axis=0, keepdims=True)) // 10
     low, high = (np.take_along_axis(ordered, at, axis=0) for at in (tenth, seen - 1 - tenth))
-    # A bulk may be mere rounding errors about 0, so ordinary numbers are never too far from it.
-    reach = np.where(high > low, _VAST * np.maximum(high - low, 0.1), np.inf)
+    reach = np.where(high > low, ranges * np.maximum(high - low, least_range), np.inf)
     return (table < low - reach) | (table > high + reach)
+
+
+def are_vast(table: np.ndarray) -> np.ndarray:
+    """The cells so far out that in any one unit the rest of their column would lose its digits."""
+    # A bulk may be mere rounding errors about 0, so ordinary numbers are never too far from it.
+    return are_far(table, _VAST, 0.1)
+
+
+def without_outliers(table: np.ndarray) -> np.ndarray:
+    """With NaN for the far cells, unless the rest of their column is too narrow to be a unit."""
+    far = are_far(table)
+    return np.where(far & ~are_far(table, _VAST).any(axis=0), np.nan, table) if far.any() else table
 
 
 def _resolution(ordered: np.ndarray) -> float:

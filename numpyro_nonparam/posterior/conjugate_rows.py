@@ -12,10 +12,11 @@ import numpy as np
 from numpyro_nonparam.distributions import StickMixture
 from numpyro_nonparam.engine.passes import Rows
 from numpyro_nonparam.families.base import Family, Incomplete, Parameters
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, normalize
 from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.posterior.estimates import atom_draws
-from numpyro_nonparam.posterior.forecast import OverDraws, over
+from numpyro_nonparam.posterior.forecast import OverDraws
 
 _DRAWS = 200
 
@@ -79,6 +80,13 @@ class ConjugateRows:
     def impute(self, rows: Incomplete, rng: np.random.Generator | None) -> np.ndarray:
         return self.family.impute(self._posteriors, rows, rng)
 
+    @cached_property
+    def _forecast_atoms(self) -> Array:
+        def draw() -> Array:
+            return self.family.atoms(self.parameters).sample(jax.random.key(0), (_DRAWS,))
+
+        return programs.jit(draw, calls=1)()
+
     def mixtures(self, x: Any, gate_x: Any) -> tuple[OverDraws, np.ndarray]:
         family = self.family
         if x is None and family.needs_covariates:
@@ -89,5 +97,4 @@ class ConjugateRows:
             component = family.component(atoms, covariates)
             return StickMixture(np.log(self.weights), component, validate_args=False)
 
-        draws = family.atoms(self.parameters).sample(jax.random.key(0), (_DRAWS,))
-        return over(make, draws), np.arange(len(self.log_weights))
+        return OverDraws(make, self._forecast_atoms), np.arange(len(self.log_weights))

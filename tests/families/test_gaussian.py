@@ -128,13 +128,16 @@ def test_wide_rows_take_the_same_step_without_outer_products():
         assert_allclose(found[1], weights @ features.T, atol=tolerance)
 
 
-@pytest.mark.parametrize("covariance", ["full", "diagonal", "spherical", 0.5])
+@pytest.mark.parametrize("covariance", ["full", "diagonal", "spherical", 0.5, "correlated"])
 def test_tuning_climbs_to_the_optimum(covariance):
     from scipy.optimize import minimize
 
     rng = np.random.default_rng(0)
     y = rng.normal(rng.normal(0, 20, (6, 1, 2)), rng.uniform(0.5, 2, (6, 1, 2)), (6, 50, 2))
-    family = Gaussian.from_data(y.reshape(-1, 2), covariance=covariance)
+    if is_correlated := covariance == "correlated":
+        y, covariance = rng.normal(y @ rng.normal(size=(2, 8)), 0.3), "full"
+    family = Gaussian.from_data(np.vstack(y), covariance=covariance)
+    assert family.learned.is_correlated == is_correlated
     statistics = np.array([family.features(family.encode(rows)).sum(axis=1) for rows in y])
 
     def value(hyper):
