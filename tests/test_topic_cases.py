@@ -61,9 +61,28 @@ def test_topics_that_mostly_overlap_are_told_apart():
     assert summary.smoothing == pytest.approx(1, rel=0.18)
 
 
+def test_topics_too_faint_for_the_passes_are_found():
+    topics = np.random.default_rng(0).dirichlet(np.full(300, 3.0), 8)
+    summary = fit_topics(corpus(topics, 500, 80, 0.05))["topics"]
+    assert summary.num_topics == 8
+    # Each is 0.21 from their mean.
+    assert distances(topics, summary.topics).min(axis=1).max() < 0.15
+
+
+def test_bursts_of_words_are_not_taken_for_faint_topics():
+    rng = np.random.default_rng(0)
+    counts = corpus(rng.dirichlet(np.full(300, 0.5), 3), 300, 60)
+    counts.data += rng.binomial(counts.data, 0.2)
+    assert fit_topics(counts)["topics"].num_topics == 3
+
+
 def test_more_topics_than_the_model_starts_with():
-    topics = np.random.default_rng(0).dirichlet(np.full(2000, 0.02), 60)
-    assert fit_topics(corpus(topics, 2000, 80, 0.05))["topics"].num_topics == 60
+    topics = np.random.default_rng(0).dirichlet(np.full(1000, 0.02), 110)
+    summary = fit_topics(corpus(topics, 1500, 60, 0.01))["topics"]
+    assert summary.num_topics == 110
+    # Each rests on thousands of occupied cells.
+    assert summary.group_concentration == pytest.approx(1.1, rel=0.1)
+    assert summary.smoothing == pytest.approx(0.02, rel=0.1)
 
 
 def test_a_rare_topic_is_found():
@@ -92,7 +111,7 @@ def test_concentration_and_smoothing_are_learned(mixing, smoothing):
 
 
 def test_a_sample_of_a_large_corpus_gives_the_hyperparameters(monkeypatch):
-    monkeypatch.setattr(refine, "_WORK", 400_000)
+    monkeypatch.setattr(refine, "_SWEEP_WORK", 1_500_000)
     topics = np.random.default_rng(1).dirichlet(np.full(300, 0.2), 8)
     summary = fit_topics(corpus(topics, 1500, 80, 0.05))["topics"]
     assert summary.group_concentration == pytest.approx(0.4, rel=0.18)
@@ -111,6 +130,8 @@ def test_overlapping_clusters_give_the_sites_concentration():
     assert summary.num_clusters == 3
     # About 150 sites plainly hold a second cluster, so the standard error is about 8%.
     assert summary.group_concentration == pytest.approx(0.5, rel=0.25)
+    # Each cluster has about 3,000 rows, so this is about three standard errors.
+    np.testing.assert_allclose(summary.atoms["covariance"], 1, atol=0.12)
 
 
 def test_fixed_hyperparameters_are_kept():

@@ -1,5 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
+import itertools
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -17,8 +19,8 @@ from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.engine.topics import corpus as layout
 from numpyro_nonparam.engine.topics.moves import Removals, remove, split
 from numpyro_nonparam.engine.topics.passes import Corpus
-from numpyro_nonparam.engine.topics.refine import Tokens, expected_tables
 from numpyro_nonparam.engine.topics.search import Search
+from numpyro_nonparam.engine.topics.tokens import Cells, Tokens
 from tests.topic_helpers import BARS, DISJOINT, SPARSE, corpus, distances
 
 GRID = np.arange(-6, 7, 0.05)
@@ -154,16 +156,39 @@ def test_the_starting_size_does_not_matter(start):
     assert Search(np.random.default_rng(0), data, Stopping()).run(start).state.size == 30
 
 
-def test_sampled_labels_and_shares_have_their_distributions():
-    rng, pulls, draws = np.random.default_rng(0), np.array([0.1, 1.0, 2.0]), 5000
-    tokens = Tokens(scipy.sparse.csr_array(np.tile([0, 4], (draws, 1))), 3)
-    labels = tokens.labels(rng, np.array([[1, 1, 1], [0.5, 0.2, 0.1]]), np.tile(pulls, (draws, 1)))
-    assert scipy.stats.chisquare(np.bincount(labels), np.array([1, 4, 4]) / 9 * 4 * draws)[1] > 1e-3
-    shares = tokens.shares(rng, np.tile([1, 2, 2, 2], draws), pulls)
-    for own, shape in zip(shares.T, [0.1, 2, 5], strict=True):
-        assert scipy.stats.kstest(own, scipy.stats.gamma(shape).cdf).pvalue > 1e-3
+@pytest.mark.parametrize("size", [3, 50])
+def test_a_label_is_drawn_from_the_counts_of_the_other_tokens(size):
+    # Every token has a document and a word to itself, so that it sees the priors alone.
+    rng, draws = np.random.default_rng(0), 20_000
+    pulls, words = rng.uniform(0.2, 1, (2, size))
+    counts, totals = scipy.sparse.eye_array(draws, draws + 1).tocsr(), rng.uniform(1, 3, size) * 1e8
+    tokens = Tokens(rng, counts, np.tile(words, (draws + 1, 1)), np.ones((draws, size)))
+    assert scipy.stats.chisquare(np.bincount(tokens.labels), draws * words / words.sum())[1] > 1e-3
+    tokens.sweep(
+        tokens.cells(tokens.words).add_to(np.vstack([np.tile(words, (draws, 1)), totals])),
+        tokens.cells(tokens.documents).add_to(np.tile(pulls, (draws, 1))),
+    )
+    chances = pulls * words / (totals + draws * words)
+    expected = draws * chances / chances.sum()
+    assert scipy.stats.chisquare(np.bincount(tokens.labels), expected)[1] > 1e-3
+
+
+def test_sweeps_reach_a_documents_exact_posterior():
+    rng, draws, pulls = np.random.default_rng(0), 4001, np.array([0.1, 0.4])
+    words = np.array([[0.7, 0.2], [0.1, 0.3], [0.2, 0.5]])
+    tokens = Tokens(rng, scipy.sparse.csr_array(np.ones((draws, 3))), words, np.ones((draws, 2)))
+    for _ in range(30):
+        counts = tokens.cells(tokens.documents).add_to(np.zeros((draws, 2)))
+        tokens.sweep(words, counts + pulls, is_held=True)
+    exact = np.zeros(4)
+    for labels in itertools.product([0, 1], repeat=3):
+        prior = gammaln(pulls + np.bincount(labels, minlength=2)).sum()
+        exact[sum(labels)] += np.exp(prior) * words[range(3), labels].prod()
+    drawn = np.bincount(counts[:, 1].astype(int))
+    assert scipy.stats.chisquare(drawn, draws * exact / exact.sum())[1] > 1e-3
 
 
 def test_expected_tables_are_those_of_a_restaurant():
-    tables = expected_tables(np.array([[0, 1], [7, 30]]), np.array([0.2, 3.0]))
-    np.testing.assert_allclose(tables, [7 - joining(7, 0.2), 31 - joining(30, 3.0)])
+    cells, pulls = Cells(np.zeros(2, int), np.arange(2), np.array([7, 30])), np.array([0.2, 3.0])
+    expected = 7 - joining(7, 0.2), 30 - joining(30, 3.0)
+    np.testing.assert_allclose(pulls * cells.tables(pulls), expected)

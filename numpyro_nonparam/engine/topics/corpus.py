@@ -27,8 +27,8 @@ _THREADED_CELLS = 1_000_000
 
 def share(function: Callable[[T], object], items: list[T], cells: int) -> list:
     """``function`` of each item, in order, on every core if there are enough cells to work on."""
-    cores = min(os.cpu_count() or 1, len(items), cells // (_THREADED_CELLS // 2))
-    if cores < 2:
+    cores = min(len(items), cells // (_THREADED_CELLS // 2))
+    if cores < 2 or (cores := min(cores, os.cpu_count() or 1)) < 2:
         return [function(item) for item in items]
     # One task for each core, drawing from one queue, since a task for each item would cost more.
     queue = iter(list(enumerate(items)))
@@ -41,12 +41,10 @@ def blocks(rows: int) -> list[slice]:
     return [slice(start, start + _ROWS) for start in range(0, rows, _ROWS)]
 
 
-def columns(table: np.ndarray, index: np.ndarray) -> np.ndarray:
-    """``table[..., index]``, on every core."""
-    rows = table.reshape(-1, table.shape[-1])
-    result = np.empty((len(rows), len(index)), table.dtype)
-    share(lambda own: rows[own].take(index, 1, result[own], "clip"), blocks(len(rows)), result.size)
-    return result.reshape(*table.shape[:-1], len(index))
+def tokens_of(counts: scipy.sparse.csr_array) -> list[np.ndarray]:
+    """Each token's document, and its word."""
+    entries = counts.tocoo()
+    return [own.astype(np.int32).repeat(entries.data.astype(int)) for own in entries.coords]
 
 
 class Chunk(NamedTuple):

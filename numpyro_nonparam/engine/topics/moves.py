@@ -1,12 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Merging, deleting and splitting topics. One walk over the corpus prices all moves of a kind."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from numpyro_nonparam.allocations.topics import cell_sums, optimism
-from numpyro_nonparam.engine.topics.corpus import Bags, Chunk, columns
+from numpyro_nonparam.engine.topics.corpus import FOLDS, Bags, Chunk, blocks, share
 from numpyro_nonparam.engine.topics.passes import (
     Corpus,
     Factors,
@@ -17,6 +18,11 @@ from numpyro_nonparam.engine.topics.passes import (
 )
 from numpyro_nonparam.ops.distributed import total
 
+FEW = 48
+"""Up to this many topics, passes are cheap enough for the search to be thorough."""
+
+# With more, moves are priced on only enough folds to hold this many tokens for each topic.
+_PRICED_TOKENS = 900
 # Pricing a move costs about as much as two topics do in a pass, so only the likeliest are priced.
 _FEW_MERGES, _MOST_DELETIONS = 32, 24
 _HEIR_STEPS, _MOST_HEIRS = 20, 6
@@ -91,9 +97,11 @@ class Removals:
         """Each move, with what it would add to the score before any refitting."""
         corpus, state, first, second = self.corpus, self.state, self.first, self.second
         gains, factors = -self._document_costs(), None
-        for index, fold in enumerate(corpus.folds):
+        enough = max(_PRICED_TOKENS * state.size / corpus.tokens, state.size <= FEW)
+        folds = corpus.folds[: math.ceil(FOLDS * enough)]
+        for index, fold in enumerate(folds):
             factors = corpus.factors(state, index, factors)
-            gains += self._held_out_gains(fold, factors)
+            gains += self._held_out_gains(fold, factors) * FOLDS / len(folds)
         gains = total(gains) - self._word_costs()
         unit = np.eye(state.size, dtype=np.float32)
         moves = [(j, unit[k], True) for k, j in zip(first, second, strict=True)]
@@ -106,7 +114,7 @@ class Removals:
         joint = totals[first] + totals[second] - self.corpus.num_words * smoothing
         stand_ins = factors.words @ (self.heirs * totals[deleted, None] / totals).T
         stand_ins -= factors.words[:, deleted]
-        left, right = columns(factors.words, first), columns(factors.words, second)
+        left, right = factors.words.take(first, 1), factors.words.take(second, 1)
 
         def gains(chunk: Chunk) -> np.ndarray:
             own = factors.documents.take(chunk.documents, 0)
@@ -176,21 +184,27 @@ def _neighbours(apart: np.ndarray, topics: np.ndarray) -> np.ndarray:
 
 def remove(state: State, moves: list[Removal]) -> State:
     """The state after compatible moves. The other topics keep their order."""
-    gone = [move.topic for move in moves]
-    kept = np.delete(np.arange(state.size), gone)
-    heirs = np.stack([move.heirs[kept] for move in moves])
-    heirs /= heirs.sum(axis=1, keepdims=True)
-    words, sizes = columns(state.words, kept), state.sizes[:, kept]
-    # The next pass gives a deleted topic's words to whichever heirs suit them.
-    for move, shares in zip(moves, heirs, strict=True):
-        if move.is_merge:
-            words[..., shares.argmax()] += state.words[..., move.topic]
-            sizes[:, shares.argmax()] += state.sizes[:, move.topic]
-    documents = columns(state.documents, kept) + state.documents[..., gone] @ heirs
-    tables = state.tables[kept] + state.tables[gone] @ heirs
+    pooling = np.delete(np.eye(state.size, dtype=np.float32), [move.topic for move in moves], 1)
+    heirs = np.stack([move.heirs for move in moves]) @ pooling
+    inheriting = pooling.copy()
+    for move, shares in zip(moves, heirs / heirs.sum(axis=1, keepdims=True), strict=True):
+        # The next pass gives a deleted topic's words to whichever heirs suit them.
+        inheriting[move.topic], pooling[move.topic] = shares, shares * move.is_merge
     return state._replace(
-        words=words, documents=documents, sizes=sizes, tables=tables, score=-np.inf
+        words=_times(state.words, pooling),
+        documents=_times(state.documents, inheriting),
+        sizes=state.sizes @ pooling,
+        tables=state.tables @ inheriting,
+        score=-np.inf,
     )
+
+
+def _times(counts: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """``counts @ matrix``, on every core."""
+    result = np.empty((*counts.shape[:2], matrix.shape[1]), np.float32)
+    rows = blocks(counts.shape[1])
+    share(lambda own: np.matmul(counts[:, own], matrix, out=result[:, own]), rows, result.size)
+    return result
 
 
 def split(rng: np.random.Generator, corpus: Corpus, state: State, most: int) -> State:
@@ -202,9 +216,14 @@ def split(rng: np.random.Generator, corpus: Corpus, state: State, most: int) -> 
     )
     sizes = words.sum(axis=1, dtype=float)
     born = sizes[:, state.size :].sum(axis=0) / (corpus.topic_sizes(state)[chosen] + 1e-9)
-    tables = np.maximum(_divide(state.tables, chosen, born), 1e-3)
+    tables = np.append(state.tables, state.tables[chosen] * born)
+    tables[chosen] *= 1 - born
     return state._replace(
-        words=words, documents=documents, sizes=sizes, tables=tables, score=-np.inf
+        words=words,
+        documents=documents,
+        sizes=sizes,
+        tables=np.maximum(tables, 1e-3),
+        score=-np.inf,
     )
 
 
@@ -258,8 +277,13 @@ def _cuts(rng: np.random.Generator, corpus: Corpus, state: State, most: int) -> 
 def _divide(counts: np.ndarray, chosen: np.ndarray, portions: np.ndarray) -> np.ndarray:
     """Move portions of the chosen columns to new ones."""
     size = counts.shape[-1]
-    kept = np.ones((*portions.shape[:-1], size + len(chosen)), counts.dtype)
-    kept[..., chosen], kept[..., size:] = 1 - portions, portions
-    divided = columns(counts, np.append(np.arange(size), chosen))
-    divided *= kept
+    divided = np.empty((*counts.shape[:2], size + len(chosen)), np.float32)
+
+    def divide(rows: slice) -> None:
+        kept = np.ones(counts[0, rows].shape, np.float32)
+        kept[:, chosen] -= portions[rows]
+        np.multiply(counts[:, rows], kept, out=divided[:, rows, :size])
+        np.multiply(counts[:, rows].take(chosen, -1), portions[rows], out=divided[:, rows, size:])
+
+    share(divide, blocks(len(portions)), divided.size)
     return divided

@@ -156,6 +156,13 @@ class Corpus:
             self.earlier.smoothing,
         )
 
+    def sharpened(self, state: State) -> State:
+        """Fused topics look flat and make documents look alike. Their priors would keep them so."""
+        return state._replace(
+            concentration=min(state.concentration, self.earlier.concentration),
+            smoothing=min(state.smoothing, 1) if self.family.is_learned else state.smoothing,
+        )
+
     def topic_words(self, state: State) -> np.ndarray:
         """The expected counts of all the folds and the earlier documents: ``(words, topics)``."""
         counts = state.words.sum(axis=0)

@@ -9,7 +9,7 @@ import numpy as np
 from numpyro_nonparam.engine.checkpoint import Checkpoint
 from numpyro_nonparam.engine.progress import Progress, Stopping
 from numpyro_nonparam.engine.threads import serial_blas
-from numpyro_nonparam.engine.topics.moves import Removal, Removals, remove, split
+from numpyro_nonparam.engine.topics.moves import FEW, Removal, Removals, remove, split
 from numpyro_nonparam.engine.topics.passes import Corpus, State
 from numpyro_nonparam.ops import distributed
 
@@ -21,8 +21,6 @@ MOST_TOPICS = 1000
 _RESOLUTION = 7e-5
 # Until the topics differ, the counts say only that the concentration and smoothing are infinite.
 _WARM_PASSES, _PARTING_PASSES = 6, 20
-# Up to this many topics, passes are cheap enough for the search to be thorough.
-_FEW = 48
 # A removal that costs up to this many times the price is worth a refit.
 _NEAR = 5
 _UNPRUNED = -1
@@ -98,7 +96,7 @@ class Search:
 
     def thin(self, stage: Stage) -> Stage:
         state = self._prune(stage.state)[0]
-        return Stage(state, state.size if state.size <= 2 * _FEW else state.size // 2)
+        return Stage(state, state.size if state.size <= 2 * FEW else state.size // 2)
 
     def round(self, stage: Stage) -> Stage:
         old = stage.state
@@ -107,7 +105,7 @@ class Search:
         # After a large gain, what the earlier topics said of the cap no longer counts.
         is_leap = gain > 3 * self.price(new.size)
         binds |= stage.binds and not is_leap
-        if old.size > _FEW:
+        if old.size > FEW:
             is_steady = gain < 0 or growth <= old.size // 30
             splits = 0 if is_steady else min(2 * growth + new.size // 8, new.size)
         elif is_leap or (gain > 0 and growth > 0):
@@ -122,24 +120,21 @@ class Search:
         # Passes write in place, and the checkpoint holds these arrays.
         state = old._replace(words=old.words.copy(), documents=old.documents.copy())
         state, binds = self._passes(state, 1, most=progress.stopping.max_steps), False
-        if state.size <= 2 * _FEW:
+        if state.size <= 2 * FEW:
             state, binds = self._prune(state)
         progress.converged = old.size - state.size <= old.size // 20 and not progress.exhausted
         return Stage(state, 0, stage.binds or binds)
 
     def _split(self, state: State, most: int) -> State:
-        state, first = split(self.rng, self.corpus, state, most), self.corpus.earlier.concentration
-        smoothing = min(state.smoothing, 1) if self.corpus.family.is_learned else state.smoothing
-        if state.concentration > 2 * first or smoothing < state.smoothing:
-            # Fused topics look flat and make documents look alike. The priors would keep them so.
-            first = min(first, state.concentration)
-            state = state._replace(concentration=first, smoothing=smoothing)
-            state = self._passes(state, _PARTING_PASSES, False)
+        state = split(self.rng, self.corpus, state, most)
+        sharp = self.corpus.sharpened(state)
+        if state.concentration > 2 * sharp.concentration or state.smoothing > sharp.smoothing:
+            state = self._passes(sharp, _PARTING_PASSES, False)
         return self._passes(state, 5)
 
     def _passes(self, state: State, least: int, learn: bool = True, most: int = 0) -> State:
         """Make ``least`` passes, and then more while they gain, up to ``most``."""
-        is_few, progress = state.size <= _FEW, self.progress
+        is_few, progress = state.size <= FEW, self.progress
         slack = (_SLACK_FEW if is_few else _SLACK_MANY) * progress.stopping.tolerance
         for step in range(max(least * (6 if learn and is_few else 1), most)):
             before, state = state.score, self.corpus.sweep(state, learn)
@@ -164,7 +159,7 @@ class Search:
                 chosen, binds = moves[: state.size - self.cap], True
             state = remove(state, chosen)  # the larger arrays are freed before the passes
             state = self._passes(state, 2)
-            if _FEW < state.size <= self.cap and len(chosen) < state.size // 8:
+            if FEW < state.size <= self.cap and len(chosen) < state.size // 8:
                 break
         return state, binds
 
@@ -174,7 +169,7 @@ class Search:
         topic each fit the noise in their own documents, which makes their merge look dear.
         """
         near = [move for move in moves if move.gain > -_NEAR * self.price(state.size)]
-        if not near or len(near) > max(state.size, _FEW) // 8:
+        if not near or len(near) > max(state.size, FEW) // 8:
             return None
         for batch in [near, near[:1]][: len(near)]:
             trial = self._passes(remove(state, batch), 2)

@@ -51,26 +51,20 @@ def solve(
                 f"Every row of {reading.name!r} is masked, so there is nothing to fit."
             )
         search = GroupSearch(rng, reading.rows(), franchise, stopping, cap)
-        rows = search.run()
-        counts, tables = refine_groups(rng, search.data, franchise, rows)
-        peak = franchise.group_concentration(tables.sum(), search.log_seating)
+        rows, peak = refine_groups(rng, search.data, franchise, search.run())
+        counts, progress = rows.counts.sum(axis=0, dtype=float), search.progress
         return Solution(
-            rows.statistics,
-            rows.hyper,
-            counts,
-            tables,
-            peak,
-            search.progress,
-            search.binds,
+            rows.statistics, rows.hyper, counts, rows.tables, peak, progress, search.binds
         )
     documents, seed = reading.documents(), int(rng.integers(2**63))
     corpus = Corpus(documents, reading.family, franchise, seed, earlier)
     place = settings.checkpoint.within("topics", franchise, cap, corpus.identity)
     topics = Search(rng, corpus, stopping, cap, place)
     state, _, binds = topics.run()
-    found = Estimates.of(corpus, state)
     if topics.progress.converged:
-        found = refine(np.random.default_rng([seed, 1]), corpus, documents, found)
+        found, is_short = refine(np.random.default_rng([seed, 1]), corpus, documents, state, cap)
+    else:
+        found, is_short = Estimates.of(corpus, state), False
     return Solution(
         np.vstack([found.words.sum(axis=0, dtype=float), found.words], dtype=float).T,
         reading.family.hyper(found.smoothing),
@@ -78,7 +72,7 @@ def solve(
         found.tables,
         found.group_concentration,
         topics.progress,
-        binds,
+        binds or is_short,
     )
 
 

@@ -15,6 +15,7 @@ from numpyro_nonparam.engine.gibbs.collapsed import Collapsed, of_leading
 from numpyro_nonparam.engine.gibbs.precision import in_float64
 from numpyro_nonparam.engine.gibbs.restaurant import Restaurant, count
 from numpyro_nonparam.engine.progress import Stopping
+from numpyro_nonparam.engine.topics.corpus import tokens_of
 from numpyro_nonparam.engine.topics.gibbs import Observations, Seating, Tokens
 from numpyro_nonparam.engine.topics.search import MOST_TOPICS
 from numpyro_nonparam.infer.block import Settings
@@ -61,11 +62,9 @@ class HDPPart(Part):
         self.latents, self.sites = reading.own, {*reading.own, *reading.uses}
         self.model_size, self.num_groups = self.process.num_components, len(self.process.groups)
         if self.process.has_tokens:
-            self.counted, counts = "num_topics", reading.documents().tocoo()
+            self.counted, counts = "num_topics", reading.documents()
             refuse_large(f"The tokens of {name!r}", (int(counts.sum()),), 100, "Use StickVI.")
-            self.groups, self.values = (
-                np.repeat(own, counts.data.astype(int)).astype(np.int32) for own in counts.coords
-            )
+            self.groups, self.values = tokens_of(counts)
         else:
             rows, self.groups, _ = reading.rows()
             x = rows.x.toarray() if scipy.sparse.issparse(rows.x) else rows.x  # type: ignore[attr-defined]
