@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro.ops.provenance import eval_provenance
 
 from numpyro_nonparam.infer.tracing import (
@@ -103,6 +104,11 @@ class Structure:
     def constant(self, get: Callable[[Run], T]) -> T:
         """Something from the model, in concrete arrays. Latent values are placeholders."""
         return get(self._run_with_concrete(get))
+
+    def family(self, name: str) -> Any:
+        """That of a process, in NumPy and float64. Latent values in it are placeholders."""
+        family = self.constant(lambda run: run.processes[name].family)
+        return jax.tree.map(lambda array: np.asarray(array, float), family)
 
     def _run_with_concrete(self, get: Callable[[Run], Any]) -> Run:
         if not _is_traced(get(self.run)):
