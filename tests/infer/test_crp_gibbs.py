@@ -15,6 +15,7 @@ import scipy.stats
 from numpyro.infer import MCMC, NUTS, Gibbs, Predictive
 
 from numpyro_nonparam import CRPGibbs, DPMixture, Posterior, families
+from numpyro_nonparam.infer.gibbs.part import Part
 from numpyro_nonparam.processes import Gate
 from numpyro_nonparam.truncation import TruncationWarning
 from tests.helpers import normal_component, observing
@@ -205,15 +206,28 @@ def test_learned_concentration(conjugate):
     assert_mean(mcmc.get_samples()["mix/concentration"], joint.sum(axis=0) @ grid)
 
 
-def test_a_run_that_fills_its_capacity_warns_and_is_repeated():
-    y, model = np.zeros(30), normal_model(True, 100.0, concentration=4.0, truncation=12)
+FLAT, FLAT_MEAN = np.zeros(30), np.sum(4 / (4 + np.arange(30)))
+flat_model = normal_model(True, 100.0, concentration=4.0, truncation=12)
+
+
+def test_the_capacity_grows_within_a_run():
+    mcmc = sample(flat_model, FLAT, draws=1000, capacity=12, parallel=True)
+    counts = mcmc.get_samples()["mix/num_clusters"]
+    assert counts.max() > 12
+    assert not mcmc.get_extra_fields()["overflowed"].any()
+    assert_mean(counts, FLAT_MEAN)
+
+
+@slow
+def test_a_run_that_cannot_grow_warns_and_is_repeated(monkeypatch):
+    monkeypatch.setattr(Part, "most_growth", 1)
     with pytest.warns(TruncationWarning, match="ran out of room"):
-        mcmc = sample(model, y, draws=1000, capacity=12)
+        mcmc = sample(flat_model, FLAT, draws=1000, capacity=12, parallel=True)
         jax.block_until_ready(mcmc.last_state)
-    post = Posterior.from_mcmc(mcmc, y)
+    post = Posterior.from_mcmc(mcmc, FLAT)
     assert not mcmc.get_extra_fields()["overflowed"].any()
     assert len(post["mix"].num_clusters_probs) > 13
-    assert_mean(mcmc.get_samples()["mix/num_clusters"], np.sum(4 / (4 + np.arange(30))))
+    assert_mean(mcmc.get_samples()["mix/num_clusters"], FLAT_MEAN)
 
 
 @slow

@@ -17,6 +17,7 @@ from numpyro_nonparam.engine.gibbs.restaurant import (
     count,
     pick,
     uniforms,
+    unless_absent,
 )
 from numpyro_nonparam.engine.gibbs.slices import slice_step
 from numpyro_nonparam.families.base import Family, Hyper
@@ -97,7 +98,8 @@ class Collapsed:
             changed = statistics + signs[:, None] * features
             new_heights, counts = log_normalizers(changed), counts - is_own
             scores = jnp.log(restaurant.pulls(counts)) + signs * (new_heights - heights) + noise
-            label = lax.argmax(jnp.where(jnp.isnan(scores), -jnp.inf, scores), 0, np.int32)
+            best = lax.argmax(jnp.where(jnp.isnan(scores), -jnp.inf, scores), 0, np.int32)
+            label = unless_absent(label, best)
             moves = is_own != (slots == label)
             statistics = jnp.where(moves[:, None], changed, statistics)
             heights = jnp.where(moves, new_heights, heights)

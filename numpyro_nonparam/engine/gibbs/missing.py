@@ -6,18 +6,17 @@ A filled cell would tie its row to its cluster. So once a sweep, given the atoms
 row draws its label with its gaps integrated out, and then draws the gaps.
 """
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtri
 
-from numpyro_nonparam.engine.gibbs.restaurant import pick, uniforms
+from numpyro_nonparam.engine.gibbs.restaurant import pad_rows, pick, uniforms
 from numpyro_nonparam.families.base import Family
-from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.arrays import Array, cholesky, invert_lower
 
 _BATCH = 256
 
@@ -30,32 +29,41 @@ def _rounding(family: Any) -> np.ndarray:
     return np.pad(noise, (family.width - len(noise), 0))
 
 
-class MissingCells:
-    """
-    :param x: encoded rows, with NaN in each gap.
-    :ivar rows: the incomplete rows.
-    :ivar cells: each one's missing columns, padded with present ones, where ``is_gap`` is false.
-    """
+class MissingCells(NamedTuple):
+    """Its methods take *extended* rows: zero in each gap, above flags that mark the gaps."""
 
-    def __init__(self, family: Family, x: np.ndarray) -> None:
-        missing, self.width = np.isnan(x), len(x)
-        self.rows = np.flatnonzero(missing.any(axis=0))
-        own = missing[:, self.rows].T
-        self.cells = np.argsort(~own, axis=1, kind="stable")[:, : own.sum(axis=1).max()]
-        self.is_gap = np.take_along_axis(own, self.cells, axis=1)
-        self.extended = np.vstack([np.nan_to_num(x), missing])
-        """The rows with zero in each gap, above a flag for each cell that is one."""
+    rows: Array
+    """The incomplete rows."""
+    cells: Array
+    """Each one's missing columns, padded with present ones, where ``is_gap`` is false."""
+    is_gap: Array
+    unrounding: Array
+
+    @classmethod
+    def of(cls, family: Family, x: np.ndarray) -> tuple[Self, np.ndarray]:
+        """From encoded rows with NaN in each gap. Also returns the extended rows."""
+        missing = np.isnan(x)
+        incomplete = np.flatnonzero(missing.any(axis=0))
+        rows = pad_rows(incomplete)
+        own = missing[:, rows].T
+        cells = np.argsort(~own, axis=1, kind="stable")[:, : own.sum(axis=1).max()]
+        rows[len(incomplete) :] = np.iinfo(np.int32).max  # writes out of range are dropped
         # A filled cell was never rounded, so what the family adds for rounding is taken off again.
-        unit = np.eye(self.width)
+        unit = np.eye(len(x))
         squares = (family.features(unit) + family.features(-unit)) / 2 - family.features(0 * unit)
-        self.unrounding = squares * _rounding(family)
+        gaps = cls(rows, cells, np.take_along_axis(own, cells, axis=1), squares * _rounding(family))
+        return gaps, np.vstack([np.nan_to_num(x), missing])
 
-    def start(self, labels: np.ndarray) -> np.ndarray:
+    @property
+    def width(self) -> int:
+        return self.unrounding.shape[1]
+
+    def start(self, extended: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Each gap at its cluster's mean."""
-        values, missing = np.split(self.extended, 2)
+        values, missing = np.split(extended[:, : len(labels)], 2)
         totals = np.array([np.bincount(labels, row) for row in (*values, *(1 - missing))])
         means = totals[: self.width] / np.maximum(totals[self.width :], 1)
-        return means[self.cells, labels[self.rows, None]] * self.is_gap
+        return means[self.cells, labels.take(self.rows, mode="clip")[:, None]] * self.is_gap
 
     def features(self, family: Family, extended: Array) -> Array:
         return family.features(extended[: self.width]) - self.unrounding @ extended[self.width :]
@@ -81,15 +89,14 @@ class MissingCells:
         def draw_row(row: Any) -> tuple[Array, Array]:
             column, cells, is_gap, uniform = row
             among = precisions[:, cells[:, None], cells]
-            roots = jnp.linalg.cholesky(
-                jnp.where(is_gap & is_gap[:, None], among, jnp.eye(len(cells)))
-            )
+            roots = cholesky(jnp.where(is_gap & is_gap[:, None], among, jnp.eye(len(cells))))
             slope = (slopes[:, cells] - precisions[:, cells] @ column[: self.width]) * is_gap
-            white = solve_triangular(roots, slope[..., None], lower=True)[..., 0]
+            inverses = invert_lower(roots)
+            white = (inverses * slope[:, None]).sum(axis=-1)
             logits = natural @ self.features(family, column[:, None])[:, 0] + log_weights
             logits += (white**2 / 2 - jnp.log(roots.diagonal(axis1=1, axis2=2))).sum(axis=1)
             place = pick(jnp.where(jnp.isnan(logits), -jnp.inf, logits), uniform[0])
-            gaps = solve_triangular(roots[place].T, white[place] + ndtri(uniform[1:]))
+            gaps = (white[place] + ndtri(uniform[1:])) @ inverses[place]
             return place, gaps * is_gap
 
         uniform = uniforms(key, len(self.rows), 1 + self.cells.shape[1])

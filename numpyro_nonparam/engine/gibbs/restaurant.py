@@ -13,6 +13,28 @@ from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.gamma import log_gamma_draws
 from numpyro_nonparam.ops.special import log_rising_factorial
 
+ABSENT = np.int32(2**24)
+"""The label of a row of padding. It is past every slot, so sums by slot leave that row out."""
+
+
+def bucket(size: int, steps: int) -> int:
+    """Round up to one of ``steps`` sizes in each doubling, so that programs are shared."""
+    step = max(2 ** (int(size).bit_length() - 1) // steps, 1)
+    return -(-size // step) * step
+
+
+def pad_rows(rows: np.ndarray, axis: int = 0) -> np.ndarray:
+    """Repeat the last row up to a bucket's length. A chain runs long, so buckets are narrow."""
+    size, widths = rows.shape[axis], [(0, 0)] * rows.ndim
+    steps = 2 if size < 4096 else 16
+    # The offset puts round numbers well inside their buckets.
+    widths[axis] = 0, int(np.ceil(1.1 * bucket(int(np.ceil(size / 1.1)), steps))) - size
+    return np.pad(rows, widths, "edge")
+
+
+def unless_absent(labels: Array, moved: Array) -> Array:
+    return jnp.where(labels < ABSENT, moved, ABSENT)
+
 
 def uniforms(key: Array, *shape: int) -> Array:
     """Draws strictly inside (0, 1). Flat float32 arrays are the quickest to compile and to fill."""
@@ -28,7 +50,7 @@ def count(labels: Array, capacity: int) -> Array:
 def renumber(labels: Array, sources: Array) -> Array:
     """The labels once slot ``k`` holds what ``sources[k]`` did."""
     places = np.arange(len(sources), dtype=np.int32)
-    return jnp.zeros(len(sources), np.int32).at[sources].set(places)[labels]
+    return unless_absent(labels, jnp.zeros_like(places).at[sources].set(places)[labels])
 
 
 def pick(logits: Array, uniform: Array) -> Array:
@@ -109,7 +131,7 @@ class Restaurant(NamedTuple):
         def move(counts: Array, row: Any) -> tuple[Array, Array]:
             race, label = row
             counts -= slots == label
-            label = lax.argmax(self.pulls(counts) * race, 0, np.int32)
+            label = unless_absent(label, lax.argmax(self.pulls(counts) * race, 0, np.int32))
             return counts + (slots == label), label
 
         return lax.scan(move, count(labels, capacity), (races, labels))[1]
@@ -156,7 +178,7 @@ def reassign(
     """
     pool = capacity + len(leading.sources)
     is_leading = jnp.zeros(pool, bool).at[leading.sources].set(True)
-    moved = jnp.where(is_leading[labels], leading.sources[places], labels)
+    moved = jnp.where(is_leading[labels] & (labels < ABSENT), leading.sources[places], labels)
     is_empty = count(moved, pool) == 0
     overflows = pool - is_empty.sum() > capacity
     sources = jnp.where(overflows, np.arange(pool), jnp.argsort(is_empty)).astype(np.int32)

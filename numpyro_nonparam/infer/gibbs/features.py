@@ -31,6 +31,7 @@ class FeaturePart(Part):
     """A sweep is the loadings, then each row in turn. The labels are the binary features."""
 
     counted = "num_features"
+    most_growth = 2  # its labels have a column for every slot
 
     def __init__(self, structure: Structure, name: str, options: Options) -> None:
         super().__init__(structure, name, options)

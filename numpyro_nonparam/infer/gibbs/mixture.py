@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the samplers of a mixture share: checks on the model, the start and the sizes."""
 
+import copy
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
@@ -27,6 +29,8 @@ from numpyro_nonparam.ops.partitions import mean_num_clusters
 _SEQUENTIAL_ROWS = 2000
 # Components of another shape may need more clusters than a Gaussian guess has.
 _FEWEST_FOUND = 8
+# Each chain starts from a fit to this share of the rows.
+_START_SHARE = 0.7
 
 
 class ClosedForm(ConjugateMixture):
@@ -64,7 +68,10 @@ class MixturePart(Part):
     """
     :ivar own: the sample sites in the component plate.
     :ivar kept: the places of the rows, or groups, that are not masked. Only they have labels.
+    :ivar refit: from some of the rows, labels for them all.
     """
+
+    refit: Callable[[np.random.Generator, np.ndarray], np.ndarray] | None = None
 
     def __init__(
         self, structure: Structure, name: str, options: Options, closed: ClosedForm | None
@@ -134,23 +141,41 @@ class MixturePart(Part):
 
     def _quick_fit(self, concentration: float, discount: float) -> tuple[np.ndarray, int]:
         """Labels to start from, and how many clusters there seem to be."""
-        rng = np.random.default_rng(0)
+        rng, chosen = np.random.default_rng(0), np.arange(self.rows)
         if self.closed is None:
             table = np.vstack([use.table() for use in uses_with_data(self.structure, self.name)])
+
             # Slices of one large cluster would take the chain very long to merge again.
-            guess = gaussian_guess(rng, table[self.kept], np.ones(self.rows))
-            return np.unique(guess.labels, return_inverse=True)[1], max(guess.size, _FEWEST_FOUND)
-        rows = sample = self.closed.rows
-        if not rows.on_host:
-            sample = rows.take(rng.choice(len(rows), HOST_ROWS // 2, replace=False))
-        sticks = Sticks(np.array([concentration]), np.zeros(1), discount)
-        state = fit_mixture(rng, sample, sticks, Stopping(1e-4, 200)).state
+            def guess(rng: np.random.Generator, chosen: np.ndarray) -> np.ndarray:
+                weights = np.full(self.rows, 1e-9)
+                weights[chosen] = 1
+                return gaussian_guess(rng, table[self.kept], weights).labels
+
+            self.refit, labels = guess, _compact(guess(rng, chosen))
+            return labels, max(labels.max() + 1, _FEWEST_FOUND)
+        rows, sticks = self.closed.rows, Sticks(np.array([concentration]), np.zeros(1), discount)
+
+        def fit(rng: np.random.Generator, chosen: np.ndarray) -> Any:
+            if not rows.on_host:
+                chosen = rng.choice(chosen, HOST_ROWS // 2, replace=False)
+            return fit_mixture(rng, rows.take(chosen), sticks, Stopping(1e-4, 200)).state
+
+        def label(state: Any) -> np.ndarray:
+            natural = expectations(rows.family, state.hyper, state.statistics)[0]
+            return rows.labels(natural, np.log(state.counts + 1e-10))
+
+        state, self.refit = fit(rng, chosen), lambda rng, chosen: label(fit(rng, chosen))
         self.hyper = state.hyper
-        if self.options.start is not None:
-            return np.zeros(0, int), state.size
-        natural = expectations(rows.family, state.hyper, state.statistics)[0]
-        labels = rows.labels(natural, np.log(state.counts + 1e-10))
-        return np.unique(labels, return_inverse=True)[1], state.size
+        return _compact(label(state)) if self.options.start is None else chosen, state.size
+
+    def own_start(self, rng: np.random.Generator) -> PartState:
+        """Chains that start from fits to different rows disagree where the data leave doubt."""
+        if self.refit is None or self.options.start is not None:
+            return self.start()
+        chosen = np.sort(rng.permutation(self.rows)[: int(np.ceil(_START_SHARE * self.rows))])
+        own = copy.copy(self)
+        own.labels = _compact(self.refit(rng, chosen)) % (self.capacity - 1)
+        return own.start()
 
     def _chosen_start(self) -> np.ndarray:
         start = self.options.start
@@ -158,7 +183,7 @@ class MixturePart(Part):
             return np.arange(self.rows) * (start == "apart")
         if start.shape != (self.units,):
             raise ValueError(f"`start` has shape {start.shape}, but there are {self.units} rows.")
-        return np.unique(start[self.kept], return_inverse=True)[1]
+        return _compact(start[self.kept])
 
     def _start(self, parameters: Any) -> PartState:
         counts = np.bincount(self.labels, minlength=self.capacity)
@@ -170,12 +195,16 @@ class MixturePart(Part):
     def _log_partition(self, evaluation: Evaluation, counts: Array) -> Array:
         """The log probability of the partition."""
         restaurant = evaluation.restaurant(self.name)
-        plain = restaurant._replace(discount=0.0).log_cohesion(jnp.append(counts, self.rows))
+        plain = restaurant._replace(discount=0.0).log_cohesion(jnp.append(counts, counts.sum()))
         return restaurant.log_prob(counts) + plain[:-1].sum() - plain[-1]
 
     def summarize(self, reported: Structure, samples: Values, labels: Array) -> Summarized:
         rows = TrainingRows(reported, self.name, self.kept, samples, labels, self.closed)
         return Summarized(rows.summary(), rows.condense)
+
+
+def _compact(labels: np.ndarray) -> np.ndarray:
+    return np.unique(labels, return_inverse=True)[1]
 
 
 def mixture_from_draws(structure: Structure, name: str, arrays: dict[str, Any]) -> Any:

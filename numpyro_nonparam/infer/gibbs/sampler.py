@@ -3,7 +3,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,42 +12,22 @@ from jax import lax
 from numpyro.infer.hmc import hmc
 from numpyro.ops.provenance import eval_provenance
 
+from numpyro_nonparam.engine.gibbs.restaurant import ABSENT
 from numpyro_nonparam.engine.gibbs.slices import slice_step
 from numpyro_nonparam.infer.gibbs.model import Layout, OneComponent, Shared, Values, evaluate
-from numpyro_nonparam.infer.gibbs.part import Options, PartState, Phase
+from numpyro_nonparam.infer.gibbs.part import Options, Part, PartState, Phase
+from numpyro_nonparam.infer.gibbs.state import CRPState, resized
 from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.pruning import pruned
 from numpyro_nonparam.processes.messages import Capacities
 
 # Hyperparameters that no row depends on are cheap to evaluate. Up to this many are slice sampled,
 # which spares most models the time that NUTS takes to compile.
 _MOST_SLICED = 16
 _SLICE_WIDTH = 3.0
-
-
-class CRPState(NamedTuple):
-    """
-    Any field can be named in ``extra_fields``.
-
-    - **z** - the model's latent and deterministic sites, and each process's number of components.
-    - **labels** - by process, each unmasked row's cluster, numbered in no particular order.
-    - **log_density** - the joint log density of the data and of what the sampler keeps.
-    - **overflowed** - whether the capacity has bound since the warm-up ended.
-    - **diverging** - whether NUTS diverged on the other sites.
-    """
-
-    z: Values
-    labels: Values
-    counts: Values
-    parameters: dict[str, Any]
-    free: Values
-    hmc_state: Any
-    log_density: Array
-    overflowed: Array
-    diverging: Array
-    i: Array
-    rng_key: Array
 
 
 class Sampler:
@@ -57,7 +37,7 @@ class Sampler:
     """
 
     def __init__(self, structure: Structure, options: Options, given: list[str]) -> None:
-        self.structure, self.one = structure, OneComponent(structure)
+        self.structure, self.options, self.one = structure, options, OneComponent(structure)
         self.parts = [
             kind_of(structure, name).part(structure, name, options)
             for name in structure.run.processes
@@ -79,6 +59,7 @@ class Sampler:
         self.others = [n for n in structure.samples if not any(n in p.sites for p in self.parts)]
         start, spreads = self._survey([name for name in latents if name not in discrete])
         self.start = {name: value for name, value in start.items() if name not in given}
+        self._starts = [_padded(part, part.start()) for part in self.parts]
         self.sliced = self._cheap(start)
         self.widths = {name: _SLICE_WIDTH * spreads[name] for name in self.sliced}
         self.by_nuts = [name for name in self.start if name not in self.sliced]
@@ -105,7 +86,7 @@ class Sampler:
             evaluation = self.one.evaluate(Shared(middles, {}))
             return middles, spreads, [part.prior_parameters(evaluation) for part in self.parts]
 
-        middles, spreads, parameters = jax.device_get(jax.jit(survey)())
+        middles, spreads, parameters = jax.device_get(programs.jit(survey, calls=1)())
         for part, own in zip(self.parts, parameters, strict=True):
             part.prepare(Shared(middles, {}), *map(float, own))
             middles |= _as_numpy(part.suggested)
@@ -121,7 +102,7 @@ class Sampler:
 
         # An atom is held in unconstrained form, so a site that moves its bounds moves the rows too.
         def log_likelihood(**free: Array) -> Array:
-            starts = [(part, _as_jax(part.start())) for part in self.parts]
+            starts = zip(self.parts, _as_jax(self._starts), strict=True)
             return sum(part.log_likelihood(Shared(free, {}), state) for part, state in starts)
 
         reaching = eval_provenance(log_likelihood, **start)
@@ -139,21 +120,63 @@ class Sampler:
         return total
 
     def _potential(self, shared: Shared, states: list[PartState]) -> Callable[[Values], Array]:
-        return lambda own: -self._log_density(shared._replace(free=shared.free | own), states, True)
+        return pruned(
+            lambda own: -self._log_density(shared._replace(free=shared.free | own), states, True)
+        )
+
+    def grown(self) -> Any:
+        """The sampler with twice the slots, unless it has as many as it may."""
+        if self.options.growth >= max(part.most_growth for part in self.parts):
+            return None
+        return Sampler(self.structure, self.options._replace(growth=2 * self.options.growth), [])
+
+    def holds(self, state: CRPState) -> bool:
+        """Whether it has every slot that is in use."""
+        return not any(state.counts[part.name][part.capacity :].any() for part in self.parts)
+
+    def outward(self, state: CRPState, is_roomy: bool = False) -> CRPState:
+        """From a state that :meth:`step` takes, to the one that users see, with no padded rows."""
+        starts = [part.roomy_start() if is_roomy else part.start() for part in self.parts]
+        return resized(state, self._by_name(starts), 0)
+
+    def inward(self, state: CRPState) -> CRPState:
+        """The inverse of :meth:`outward`."""
+        return resized(state, self._by_name(self._starts), ABSENT)
+
+    def _own_starts(self, key: Array) -> list[PartState]:
+        def draw(seed: Array) -> list[PartState]:
+            rng = np.random.default_rng(np.asarray(seed))
+            return [_padded(part, part.own_start(rng)) for part in self.parts]
+
+        seed = jax.random.key_data(key)
+        if not isinstance(seed, jax.core.Tracer):
+            return draw(seed)
+
+        # A callback's thread cannot see a scoped `enable_x64`, and a start needs no such precision.
+        def narrowed(tree: Any) -> Any:
+            narrow = {"f": np.float32, "i": np.int32, "b": bool}
+            return jax.tree.map(lambda a: a.astype(narrow[a.dtype.kind]), tree)
+
+        starts = jax.pure_callback(
+            lambda seed: narrowed(draw(seed)),
+            narrowed(self._starts),
+            seed,
+            vmap_method="sequential",
+        )
+        return jax.tree.map(lambda own, like: own.astype(like.dtype), starts, self._starts)
 
     def init(self, key: Array, num_warmup: int, given: Values, values: Values) -> CRPState:
         """:param values: unconstrained starting values for some of the shared sites."""
-        states, hmc_state = [_as_numpy(part.start()) for part in self.parts], None
+        states, hmc_state = self._own_starts(key), None
         free = self.start | {n: jnp.asarray(value, float) for n, value in values.items()}
         if self.by_nuts:
 
-            @jax.jit
             def init_hmc(key: Array, shared: Shared, states: list[PartState]) -> Any:
                 own = {name: shared.free[name] for name in self.by_nuts}
                 key = jax.random.fold_in(key, 1)
                 return self.init_hmc(own, num_warmup, model_args=(shared, states), rng_key=key)
 
-            hmc_state = init_hmc(key, Shared(free, given), states)
+            hmc_state = programs.jit(init_hmc, calls=1)(key, Shared(free, given), states)
         z = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), self.shapes)
         z, by_name = z | self._counted(states), self._by_name(states)
         rest = np.zeros((), jnp.result_type(float)), np.False_, np.False_, np.int32(0)
@@ -192,7 +215,7 @@ class Sampler:
         hmc_state = self.step_hmc(hmc_state, (shared, states))
         return shared.free | hmc_state.z, hmc_state
 
-    def step(self, state: CRPState, num_warmup: int, given: Values) -> CRPState:
+    def step(self, state: CRPState, num_warmup: Array, given: Values) -> CRPState:
         key, shared_key, *keys = jax.random.split(state.rng_key, 2 + len(self.parts))
         fields = state.labels, state.counts, state.parameters
         states = [PartState(*(field[part.name] for field in fields)) for part in self.parts]
@@ -204,9 +227,9 @@ class Sampler:
                 lambda: (free, hmc_state),
                 lambda: self._update_shared(shared_key, Shared(free, given), states, hmc_state),
             )
-        shared = Shared(free, given)
+        shared, phase = Shared(free, given), Phase(is_first, state.i < 0.75 * num_warmup)
         draws = [
-            part.step(key, shared, own, Phase(is_first, state.i < 0.75 * num_warmup))
+            part.step(key, shared, own, phase)
             for part, key, own in zip(self.parts, keys, states, strict=True)
         ]
         drawn = {name: value for draw in draws for name, value in draw.sites.items()}
@@ -221,11 +244,18 @@ class Sampler:
             free,
             hmc_state,
             evaluation.log_density(self.others) + sum(draw.log_density for draw in draws),
-            state.overflowed | (is_full & (state.i >= num_warmup)),
+            state.overflowed | (is_full & ~phase.is_early),
             state.diverging if hmc_state is None else hmc_state.diverging,
             state.i + 1,
             key,
         )
+
+
+def _padded(part: Part, state: PartState) -> PartState:
+    labels = state.labels
+    if part.padding:
+        labels = np.pad(labels, (0, part.padding), constant_values=ABSENT)
+    return _as_numpy(state._replace(labels=labels))
 
 
 def _as_numpy(tree: Any) -> Any:

@@ -23,7 +23,7 @@ from numpyro_nonparam.infer.tracing import Run
 from numpyro_nonparam.infer.uses import Use, fingerprint, refuse_changed_units
 from numpyro_nonparam.ops.arrays import Array, normalize, take
 from numpyro_nonparam.ops.sticks import log_stick_weights
-from numpyro_nonparam.posterior.forecast import Forecast, OverDraws, over
+from numpyro_nonparam.posterior.forecast import Forecast, OverDraws
 from numpyro_nonparam.posterior.partitions import PartitionDraws
 from numpyro_nonparam.posterior.sampled_mixture import SampledMixture
 
@@ -188,7 +188,7 @@ class DrawnRows:
             mixture = mixture if x is None else mixture.given(x, gate_x=gate_x)
             return StickMixture(mixture.log_weights, mixture.component, validate_args=False)
 
-        return over(make, self.arrays["forecast_draws"]), np.arange(self.terms.size)
+        return OverDraws(make, self.arrays["forecast_draws"]), np.arange(self.terms.size)
 
 
 class TrainingRows(DrawnRows):
