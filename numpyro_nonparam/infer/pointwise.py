@@ -75,7 +75,8 @@ def tabulate(
     """
     :param samples: by chain and draw, as are ``slots`` and ``stats``.
     :param params: the values of the model's own ``param`` sites.
-    :param slots: for each IBP, where each of its summary's features lies, if that varies.
+    :param slots: for each IBP, where each of its summary's features lies, if that varies. A slot
+        that holds its complement is given as ``~slot``.
     """
     features, sites = feature_sites(structure), structure.run.sites
     for name in structure.samples.keys() & structure.shapes.keys() - {f.z for f in features}:
@@ -169,7 +170,8 @@ def _sum_out(
     """
 
     def log_joint(own: Any) -> Any:
-        value = jnp.zeros((features.num_rows, features.size)).at[:, places].max(own)
+        own, slots = jnp.where(places < 0, 1 - own, own), jnp.where(places < 0, ~places, places)
+        value = jnp.zeros((features.num_rows, features.size)).at[:, slots].max(own)
         sites = run(**{features.z: value.reshape(features.shape)}).sites
         terms = (
             jnp.moveaxis(_log_prob(sites[name]), plates_of(sites[name])[features.plate].dim, 0)

@@ -19,6 +19,7 @@ from numpyro_nonparam.infer.tracing import Run
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, normalize
 from numpyro_nonparam.ops.special import logsumexp
+from numpyro_nonparam.posterior.drawn_atoms import DrawnAtoms
 from numpyro_nonparam.posterior.forecast import Forecast, OverDraws
 
 _DRAWS = 64
@@ -49,18 +50,12 @@ def draw_vectors(
     return loc + scale * np.concatenate([noise, -noise])
 
 
-class SampledRows:
+class SampledRows(DrawnAtoms):
     def __init__(
         self, joint: Joint, mixture: Any, counts: np.ndarray, order: np.ndarray, vectors: np.ndarray
     ) -> None:
         self.joint, self.mixture, self.counts = joint, mixture, counts
         self.order, self.vectors = order, vectors
-
-    def atoms(self) -> dict[str, np.ndarray]:
-        return {name: draws.mean(axis=0) for name, draws in self._atom_draws.items()}
-
-    def atom_draws(self) -> dict[str, np.ndarray]:
-        return self._atom_draws
 
     @cached_property
     def _atom_draws(self) -> dict[str, np.ndarray]:
