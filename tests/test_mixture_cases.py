@@ -185,6 +185,11 @@ def test_many_columns(clusters, rows, columns):
     assert_finds(cluster(y), labels)
 
 
+def test_thousands_of_independent_columns():
+    y, labels = groups(np.random.default_rng(1).normal(size=(4, 2000)), 30)
+    assert_finds(cluster(y, family=families.Gaussian.from_data(y, covariance="diagonal")), labels)
+
+
 @pytest.mark.parametrize("kind", ["neighbours", "factors", "none"])
 def test_strongly_correlated_columns(kind):
     rng, columns = np.random.default_rng(0), np.arange(50)

@@ -98,6 +98,7 @@ def test_a_messy_frame_is_the_same_as_its_clean_array():
         post.on(frame.assign(town="z"))
 
 
+@pytest.mark.slow
 def test_a_messy_frame_under_svi_and_simulated():
     frame, labels = messy()
     family = families.Product.from_data(frame)

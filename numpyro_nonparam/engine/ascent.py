@@ -164,7 +164,11 @@ class Ascent:
         """One round of updates, which cannot lower the bound. Emptied components are dropped."""
         held = state.counts > _EMPTY * min(1, state.counts.max())
         held[: self.fixed] = True
-        following = self.evaluate(state.totals.statistics[held], state.hyper, tune)
-        if held.all() or following.bound >= state.bound:
+        hyper, statistics = state.hyper, state.totals.statistics[held]
+        if expands := tune and not (self.fixed or self.rows.is_linear):
+            hyper, statistics = self.rows.family.expand(hyper, statistics)
+        following = self.evaluate(statistics, hyper, tune)
+        is_plain = held.all() and (not expands or hyper is state.hyper)
+        if is_plain or following.bound >= state.bound - state.totals.error * held.all():
             return following
         return self.evaluate(state.totals.statistics, state.hyper, tune)

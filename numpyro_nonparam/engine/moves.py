@@ -21,6 +21,8 @@ from numpyro_nonparam.engine.steps import is_wide, local_step
 from numpyro_nonparam.engine.threads import in_order
 
 _NEGLIGIBLE = 0.005
+# A trial whose step gains less than this, or a little for each parameter, is not refitted further.
+_SETTLED = 0.05
 
 
 class Move(NamedTuple):
@@ -131,7 +133,7 @@ class Proposer:
         members = [(parent, *self._members.of((parent,))) for parent in range(self.state.size)]
         halved = in_order(lambda own: list(self._halves(*own)), members, self._is_wide)
         trials = list(chain.from_iterable(halved))
-        first, then = (1, 6) if self._is_wide and not self.ascent.rows.on_host else (2, 8)
+        first, then = (1, 6) if self._is_wide else (2, 8)
         ranked = sorted(self._refit(trials, first), key=lambda trial: trial.value)
         best = list({trial.parents: trial for trial in ranked}.values())
         moves = self._moves(self._refit(best, then))
@@ -204,15 +206,25 @@ class Proposer:
 
     def _refit(self, trials: list[_Trial], steps: int) -> list[_Trial]:
         """Coordinate ascent on every trial, with one batched global step for all if it is small."""
+        settled = max(_SETTLED, self.statistics.shape[1] / 10_000)
 
         def refit(batch: list[_Trial]) -> list[_Trial]:
-            for _ in range(steps if batch else 0):
-                batch = list(self._step(batch))
+            batch, active = list(batch), list(range(len(batch)))
+            for _ in range(steps):
+                stepped = zip(active, self._step([batch[i] for i in active]), strict=True)
+                active = []
+                for i, trial in stepped:
+                    active += [i] * bool(trial.value - batch[i].value > settled)
+                    batch[i] = trial
+                if not active:
+                    break
             return batch
 
         trials = [trial for trial in trials if len(trial.rows)]
         batches = [trials[i : i + 4] for i in range(0, len(trials), 4)]
-        return list(chain(*in_order(refit, batches))) if self._is_wide else refit(trials)
+        return (
+            list(chain(*in_order(refit, batches))) if self._is_wide or not trials else refit(trials)
+        )
 
     def _step(self, trials: list[_Trial]) -> Iterator[_Trial]:
         stacked = np.concatenate([trial.statistics for trial in trials])

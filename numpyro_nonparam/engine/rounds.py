@@ -73,13 +73,14 @@ class Search:
             return state, _Place("done" if is_settled else "fine", 0, 0.0, state.bound, stalls)
         is_rough = place.stage == "rough"
         slack = 100 if is_rough and rows.on_host else 1
-        state, drift = self._pass(state, place.step, tolerance * slack)
+        state, drift = self._pass(state, place, tolerance * slack)
         if drift and place.step + 1 < (4 if is_rough else 200):
-            return state, place._replace(step=place.step + 1)
+            return state, place._replace(step=place.step + 1, drift=drift)
         if is_rough:
             return state, _Place("move", drift=drift, stalls=place.stalls)
         # If settling changed little, the moves that just failed would fail again.
-        is_same = state.bound - place.before < 2 + 100 * tolerance * rows.total_weight
+        little = 2 + 100 * tolerance * rows.total_weight + 3 * rows.on_host * self._least(state)
+        is_same = state.bound - place.before < little
         return state, _Place("done" if is_same and not drift else "rough", stalls=place.stalls)
 
     def clusters(self, state: State) -> np.ndarray:
@@ -88,25 +89,31 @@ class Search:
             state.counts, lambda k, hosts: max(m.gain for m in unions([(k, j) for j in hosts]))
         )
 
-    def _pass(self, state: State, step: int, tolerance: float) -> tuple[State, float]:
+    def _pass(self, state: State, place: _Place, tolerance: float) -> tuple[State, float]:
         """Also returns the gain, or 0 once that is under ``tolerance`` a row."""
         rows = self.ascent.rows
-        tune = step % 3 == 0 or not rows.on_host
-        following = self.ascent.leap(state) or self.ascent.step(state, tune)
+        tune = place.step % 3 == 0 or not rows.on_host
+        leap = self.ascent.leap(state)
+        following = leap or self.ascent.step(state, tune)
         gain, error = following.bound - state.bound, state.totals.error
         if gain > -error:
             state = following
             self.progress.record(state.bound, state.size)
-        if gain <= 0 or (
-            tune and gain < max(tolerance * rows.total_weight, self._least(state), error)
-        ):
-            return state, 0.0
-        return state, gain
+        # Each leap covers much of the way that is left, so two of them foretell the next.
+        coming = gain * (gain / place.drift) ** 0.5 if leap and 0 < gain < place.drift else gain
+        least = max(tolerance * rows.total_weight, self._least(state), error)
+        return state, 0.0 if gain <= 0 or (tune and coming < least) else gain
 
     def _least(self, state: State) -> float:
-        """On large data, a fiftieth of a nat for each parameter is not worth another pass."""
-        is_exact = self.ascent.rows.on_host or not self.stopping.tolerance
-        return 1e-4 if is_exact else state.statistics.size / 50
+        """
+        The gain that is not worth another pass: a fiftieth of a nat for each parameter on large
+        data, and far less on small data.
+        """
+        rows, size = self.ascent.rows, state.statistics.size
+        if self.stopping.tolerance and not rows.on_host:
+            return size / 50
+        is_dear = self.stopping.tolerance and is_wide(state.statistics.shape[1], rows.width)
+        return size / 10_000 if is_dear else 1e-4
 
     def _move(self, state: State, place: _Place) -> tuple[State | None, int]:
         """

@@ -126,19 +126,21 @@ def _from_geometry(
 ) -> tuple[np.ndarray, Hyper]:
     family = rows.family
     points = family.coordinates(rows.x)
-    most = min(limit, _MOST_SEEDS, 1 + len(rows) // max(5, len(points) // 3))
+    hyper = family.initial_hyper() if earlier is None else earlier.hyper
+    natural = family.natural(family.prior(hyper))
+    # A full covariance needs more rows to fit it the more columns there are.
+    each = np.clip(len(points) // 3, 5, None if is_wide(natural.size, rows.width) else 40)
+    most = min(limit, _MOST_SEEDS, 1 + len(rows) // int(each))
     labels = seed_labels(rng, points, min(most, usual), most)
     weights = (labels == np.arange(labels.max() + 1)[:, None]) * rows.weights
-    hyper = family.initial_hyper() if earlier is None else earlier.hyper
-    natural = np.tile(family.natural(family.prior(hyper)), (len(weights), 1))
-    statistics = rows.score(natural)[1](weights)
+    statistics = rows.score(np.tile(natural, (len(weights), 1)))[1](weights)
     evidence = -np.inf
-    for _ in range(30):
-        if not rows.is_linear:
+    for step in range(30):
+        if not rows.is_linear and step % 2 == 0:
             statistics = rows.score(expectations(family, hyper, statistics)[0])[1](weights)
         hyper = family.tune(hyper, statistics) if earlier is None else hyper
         previous, evidence = evidence, family.log_evidence(hyper, statistics).sum()
-        if abs(evidence - previous) < 0.01 * len(rows):
+        if abs(evidence - previous) < max(0.01 * len(rows), statistics.size / 1000):
             break
     return statistics, hyper
 

@@ -3,6 +3,9 @@
 
 import numpy as np
 
+# In more columns than the first, cuts are sought among the second number of axes.
+_MOST_AXES, _MAIN_AXES = 128, 16
+
 
 def seed_labels(rng: np.random.Generator, x: np.ndarray, usual: int, most: int) -> np.ndarray:
     """
@@ -53,11 +56,12 @@ def bisections(x: np.ndarray, weights: np.ndarray, evidence: np.ndarray) -> list
     """
     shares = weights / weights.sum()
     x = x - (x @ shares)[:, None]
-    variances, axes = np.linalg.eigh((x * shares) @ x.T)
+    main = x if len(x) <= _MOST_AXES else _main_directions(x)
+    variances, axes = np.linalg.eigh((main * shares) @ main.T)
     cuts = [evidence < np.quantile(evidence, 0.3)]
     if variances[-1] > 0:
         kept = variances > 1e-10 * variances[-1]
-        white = (axes[:, kept] / np.sqrt(variances[kept])).T @ x
+        white = (axes[:, kept] / np.sqrt(variances[kept])).T @ main
         projections = [white[-1]]
         if len(white) > 1:
             fourth_moments = (white * (shares * (white * white).sum(axis=0))) @ white.T
@@ -70,6 +74,14 @@ def bisections(x: np.ndarray, weights: np.ndarray, evidence: np.ndarray) -> list
             projections.append(x[flatness.argmin()])
         cuts += [_best_cut(projection, shares) for projection in projections]
     return [cut for cut in cuts if 0 < cut.sum() < len(cut)]
+
+
+def _main_directions(x: np.ndarray) -> np.ndarray:
+    """The rows along their few longest axes, which subspace iteration finds."""
+    basis = x[:, :_MAIN_AXES]
+    for _ in range(4):
+        basis = np.linalg.qr(x @ (x.T @ basis))[0]
+    return basis.T @ x
 
 
 def _best_cut(projection: np.ndarray, shares: np.ndarray) -> np.ndarray:

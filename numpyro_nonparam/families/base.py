@@ -222,6 +222,10 @@ class Family(ABC):
         """Hyperparameters whose :meth:`log_evidence` plus :meth:`log_hyperprior` is no lower."""
         return hyper
 
+    def expand(self, hyper: Hyper, statistics: np.ndarray) -> tuple[Hyper, np.ndarray]:
+        """Both, after a joint step with the rows' latent variables that should raise the bound."""
+        return hyper, statistics
+
     # Sample sites
 
     @abstractmethod

@@ -92,10 +92,12 @@ class Gaps:
             for (rows, _, patterns, repeats), (inverse, _), step in zip(
                 self.groups, inverses, steps, strict=True
             ):
-                starts = np.cumsum(repeats) - repeats
-                outer = (step * weights[:, None, rows])[:, :, None] * step[:, None]
-                terms = np.add.reduceat(outer, starts, axis=-1)
-                terms += inverse * np.add.reduceat(shares[:, rows], starts, axis=-1)[:, None, None]
+                terms = (step * weights[:, None, rows])[:, :, None] * step[:, None]
+                masses = shares[:, None, None, rows]
+                if len(repeats) < terms.shape[-1]:
+                    starts = np.cumsum(repeats) - repeats
+                    terms, masses = (np.add.reduceat(a, starts, axis=-1) for a in (terms, masses))
+                terms += inverse * masses
                 places = offsets + (patterns[:, None] * self.size + patterns)
                 total += np.bincount(places.ravel(), terms.ravel(), forms.size)
             return total.reshape(forms.shape)

@@ -111,13 +111,13 @@ class LearnedScale:
         )
         safe[2:] = np.log((1 + size * weight * expected) / (values[2:] + weight * found))
 
+        slopes = 1 - values[2:] + weight * (size * expected - found)
         bold, shares = safe.copy(), 1 - prior.df / posterior.df
         if self.is_correlated:
             # The terms of the typical covariance overlap, so their steps depend on each other.
             own, shared = values[2:-1, None] * typical, values[-1] * family.within @ typical
             cross = (own * shared.T).sum(axis=1)
             overlaps = np.block([[own * own.T, cross[:, None]], [cross, np.vdot(shared, shared.T)]])
-            slopes = 1 - values[2:] + weight * (size * expected - found)
             curvature = weight * shares.sum() * overlaps + np.diag(1 + np.abs(slopes) / 2)
             bold[2:] = np.linalg.solve(curvature, slopes).clip(-2, 2)
         else:
@@ -127,9 +127,29 @@ class LearnedScale:
         # The slope in `df` is taken after the EM step, or wrong scales would pass for unlike ones.
         misfit = found @ np.exp(safe[2:]) - size * expected @ (1 + safe[2:])
         slope = np.sum(log_determinant - typical_log_determinant) - structure.group * misfit
-        excess = 10 * structure.columns * values[1]
-        slope *= excess / 2 * bool(structure.free)
-        information = structure.free / 2 * (shares @ shares) * (excess / prior.df) ** 2
-        bold[1] = (slope + 1 - values[1]) / (information + values[1] + max(-slope, 0) / 2)
-        bold[1] = np.clip(bold[1], -1.5, 1.5)
+        # In many columns the variances that suit the rows rise with `df`, and must follow it.
+        excess, spent = 10 * structure.columns * values[1], structure.block - 1
+        df = posterior.df.mean()
+        slope = slope / 2 * bool(structure.free) + slopes.sum() * spent / df / (df - spent)
+        slope *= excess
+        information = structure.free / 2 * (shares @ shares) * (excess / (prior.df - spent)) ** 2
+        bold[1] = (slope + 1 - values[1]) / (information + values[1] + abs(slope) / 2)
+        bold[2:] += np.log((1 - spent / (df + excess * np.expm1(bold[1]))) / (1 - spent / df))
         return safe, bold
+
+    def rescaled(self, hyper: Hyper, rows: float, precisions: float) -> tuple[Hyper, float]:
+        """
+        For Student-t noise: a factor for every covariance and every row's latent precision, which
+        only their priors see, and the hyperparameters after it. EM would creep along that ridge.
+
+        :param rows: the total shape of those precisions' gamma priors.
+        :param precisions: their sum, times the priors' rate.
+        """
+        logs = hyper["log_hyper"].copy()
+        g, _, *scales = np.exp(logs)
+        slope = rows - precisions + len(scales) - sum(scales) + 1 - g**2
+        step = slope / (max(rows, precisions) + sum(scales) + 2 * g**2 * (1 + g))
+        step = min(step, np.log1p(1 / g) / 2)  # the mean precision, which scales too, is bounded
+        logs[0] += step - np.log1p(-g * np.expm1(step))
+        logs[2:] += step
+        return {"log_hyper": logs}, np.exp(step)

@@ -53,6 +53,10 @@ class GroupSums:
     def tune(self, hyper: Hyper, statistics: np.ndarray) -> Hyper:
         return self.family.tune(hyper, statistics[..., 1:])
 
+    def expand(self, hyper: Hyper, statistics: np.ndarray) -> tuple[Hyper, np.ndarray]:
+        hyper, own = self.family.expand(hyper, statistics[:, 1:])
+        return hyper, np.hstack([statistics[:, :1], own])
+
     def log_predictive(self, parameters: Parameters, x: np.ndarray) -> np.ndarray:
         return self.family.log_ratio(parameters, x[self.positions + 1 :]) + self.log_base(x)
 

@@ -15,7 +15,11 @@ from numpyro.distributions import constraints
 from numpyro_nonparam.families.base import Incomplete, Scorer
 from numpyro_nonparam.families.binomial import Binomial
 from numpyro_nonparam.families.cells import against_atoms
-from numpyro_nonparam.families.proportions import ProportionFamily, log_proportions, log_rising
+from numpyro_nonparam.families.proportions import (
+    ProportionFamily,
+    log_proportions,
+    summed_log_rising,
+)
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.inputs import as_parameter, count_faults, row_number
 from numpyro_nonparam.ops.samples import from_sample
@@ -133,7 +137,7 @@ class Multinomial(ProportionFamily):
         counts, missing = _present(x)
         kept = parameters.sum(axis=1, keepdims=True) - parameters @ missing + 1e-12
         normalizers = scipy.special.gammaln(kept + counts.sum(axis=0)) - scipy.special.gammaln(kept)
-        return log_rising(parameters, counts) - normalizers + self.log_base(x)
+        return summed_log_rising(parameters, counts) - normalizers + self.log_base(x)
 
     def component(self, atoms: Array, covariates: Array = None) -> dist.Distribution:
         totals = (

@@ -225,6 +225,11 @@ class Product(Family):
     def tune(self, hyper: Hyper, statistics: np.ndarray) -> Hyper:
         return self._prefixed(self._each("tune", self._own(hyper), self._by_length(statistics)))
 
+    def expand(self, hyper: Hyper, statistics: np.ndarray) -> tuple[Hyper, np.ndarray]:
+        each = self._each("expand", self._own(hyper), self._by_length(statistics))
+        hypers, parts = zip(*each, strict=True)
+        return self._prefixed(hypers), np.hstack([statistics[:, :1], *parts])
+
     def atoms(self, parameters: Parameters) -> Distribution:
         places = [np.arange(own.start, own.stop) for own in _slices(self.atom_sizes)]
         return Concatenated(self._each("atoms", parameters), places, is_real=True)

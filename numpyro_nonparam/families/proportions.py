@@ -101,7 +101,9 @@ class ProportionFamily(Family):
         if totals.max() <= 1:
             return 0.0
         if scipy.sparse.issparse(x):
-            return gammaln(totals + 1).sum(axis=0) - log_rising(np.ones((1, self.width)), x)[0]
+            return (
+                gammaln(totals + 1).sum(axis=0) - summed_log_rising(np.ones((1, self.width)), x)[0]
+            )
         return log_factorial(totals).sum(axis=0) - log_factorial(x).sum(axis=0)
 
     def prior(self, hyper: Hyper) -> Array:
@@ -121,7 +123,9 @@ class ProportionFamily(Family):
     def log_predictive(self, parameters: np.ndarray, x: np.ndarray) -> np.ndarray:
         if (totals := self._totals(x)).max() <= 1:
             return np.log(self._means(parameters)) @ x
-        rising = log_rising(parameters, x) - log_rising(group_sums(parameters, self.sizes), totals)
+        rising = summed_log_rising(parameters, x) - summed_log_rising(
+            group_sums(parameters, self.sizes), totals
+        )
         return rising + self.log_base(x)
 
     def atoms(self, parameters: Array) -> Distribution:
@@ -148,7 +152,7 @@ class ProportionFamily(Family):
         return self._means(rng.gamma(parameters[probs.argmax(axis=0)]) + np.finfo(float).tiny)
 
 
-def log_rising(start: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def summed_log_rising(start: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """For ``start (K, V)`` and ``counts (V, n)``, the log rising factorials summed over ``V``."""
     entries = scipy.sparse.csc_array(counts)
     bases = start[:, entries.indices]

@@ -16,6 +16,7 @@ from numpyro_nonparam.families.units import Units, are_vast, without_outliers
 from numpyro_nonparam.families.within import within_covariance
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.inputs import as_parameter, refuse
+from numpyro_nonparam.ops.memory import refuse_large
 
 _STRUCTURES = {"full": Full, "diagonal": Diagonal, "diag": Diagonal, "spherical": Spherical}
 
@@ -44,6 +45,8 @@ class RealFamily(Family):
 
     def _choose_structure(self, covariance: str | Array) -> Diagonal:
         structure = _structure(covariance, self.size)
+        advice = 'Use fewer columns, or `covariance="diagonal"`.'
+        refuse_large("The work on a full covariance", 2 * (structure.block,), 256, advice)
         # One column needs no matrix factors, though a regression's update has them anyway.
         return Diagonal(1) if structure == Full(1) and not self.takes_covariates else structure
 
@@ -157,6 +160,8 @@ class RealFamily(Family):
 
     def _covariance(self, covariance: Array) -> Array:
         """A covariance in the structure's form and working units, in the user's."""
+        shape = (*covariance.shape[: -1 - isinstance(self.structure, Full)], self.size, self.size)
+        refuse_large("The covariance matrices", shape, 8, "Use fewer columns, or fewer draws.")
         matrix = self.units.restore_covariance(self.structure.as_matrix(covariance))
         return matrix.reshape(matrix.shape[:-2] + 2 * self.event_shape)
 

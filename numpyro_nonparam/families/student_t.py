@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from numpyro_nonparam.families import moments
-from numpyro_nonparam.families.base import Scorer
+from numpyro_nonparam.families.base import Hyper, Scorer
 from numpyro_nonparam.families.gaussian import Gaussian
 from numpyro_nonparam.families.predictive import log_kernel
 from numpyro_nonparam.families.real import RealFamily, one_number
@@ -47,6 +47,14 @@ class HeavyTails(RealFamily):
             return natural[:, :1] + log_volume + kernel, statistics
 
         return score
+
+    def expand(self, hyper: Hyper, statistics: np.ndarray) -> tuple[Hyper, np.ndarray]:
+        if self.learned is None or not self.structure.free:
+            return hyper, statistics
+        hyper, factor = self.learned.rescaled(
+            hyper, *self.tails / 2 * statistics[:, :2].sum(axis=0)
+        )
+        return hyper, np.hstack([statistics[:, :1], factor * statistics[:, 1:]])
 
 
 class StudentT(HeavyTails, Gaussian):

@@ -110,8 +110,8 @@ def _resolution(ordered: np.ndarray) -> float:
 def _is_redundant(x: np.ndarray) -> np.ndarray:
     """Which columns are a linear function of the others, in the rows that are complete."""
     x = x[~np.isnan(x).any(axis=1)]
-    if len(x) < 2:
-        return np.zeros(x.shape[1], bool)
+    if len(x) <= x.shape[1]:
+        return np.full(x.shape[1], len(x) > 1)
     x = x - x.mean(axis=0)
     # Rows of equal length keep one gross outlier from making all the others look like a line.
     x /= np.maximum(np.abs(x).max(axis=1, keepdims=True), np.finfo(float).tiny)

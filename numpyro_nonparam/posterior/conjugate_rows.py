@@ -58,24 +58,23 @@ class ConjugateRows:
         return atom_draws(self.family, self._posteriors)
 
     def probs(self) -> np.ndarray:
-        if not self.rows.in_memory:
-            shape = len(self.rows), len(self.log_weights)
-            refuse_large("`probs`", shape, 8, "Use `post.on` with a slice of the rows.")
+        shape = len(self.rows), len(self.log_weights)
+        refuse_large("`probs`", shape, 8, "Use `post.on` with a slice of the rows.")
         return self._by_chunk(lambda chunk: normalize(self._logits(chunk))[0].T)
 
     def labels(self) -> np.ndarray:
         return self.rows.labels(self._natural, self.log_weights)
 
-    def _log_density(self, family: Any, x: np.ndarray) -> np.ndarray:
-        return normalize(family.log_predictive(self.parameters, x) + np.log(self.weights)[:, None])[
-            1
-        ]
+    def _log_density(self, chunk: Rows) -> np.ndarray:
+        each = chunk.family.log_predictive(self.parameters, chunk.x)
+        return normalize(each + np.log(self.weights)[:, None])[1]
 
     def log_density(self) -> np.ndarray:
-        return self._by_chunk(lambda chunk: self._log_density(chunk.family, chunk.x))
+        return self._by_chunk(self._log_density)
 
     def log_density_at(self, values: np.ndarray) -> np.ndarray:
-        return self._log_density(self.family, self.family.encode(values))
+        rows = Rows(self.family, self.family.encode(values))
+        return rows.per_row(self._log_density, len(self.weights))
 
     def impute(self, rows: Incomplete, rng: np.random.Generator | None) -> np.ndarray:
         return self.family.impute(self._posteriors, rows, rng)

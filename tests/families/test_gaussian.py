@@ -7,9 +7,11 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from numpyro_nonparam.families import Gaussian
+from numpyro_nonparam import models
+from numpyro_nonparam.families import Gaussian, StudentT
 from numpyro_nonparam.families.log_gamma import LogGamma
 from numpyro_nonparam.ops.arrays import invert_lower
+from tests.helpers import fit
 
 LOC, KAPPA, DF = np.array([1.0, -2.0, 30.0]), 0.3, 6.5
 PSI = np.array([[2.0, 0.6, 1.0], [0.6, 1.0, -0.5], [1.0, -0.5, 9.0]])
@@ -149,6 +151,21 @@ def test_tuning_climbs_to_the_optimum(covariance):
     assert np.all(np.diff([value(hyper) for hyper in path]) >= 0)
     best = minimize(lambda h: -value({"log_hyper": h}), path[-1]["log_hyper"])
     assert value(path[-1]) > -best.fun - 0.02
+
+
+def test_rescaling_a_student_t_reaches_the_optimum_sooner(monkeypatch):
+    y = np.random.default_rng(0).normal(size=(200, 60))
+    model = models.mixture(y, StudentT, truncation=1, prior="dirichlet")
+    quick = fit(model, y).losses
+    monkeypatch.setattr(StudentT, "expand", Gaussian.expand)
+    plain = fit(model, y).losses
+    assert len(quick) < len(plain) / 2 and quick[-1] < plain[-1] + 0.01
+    assert np.diff(quick).max() < 1e-8
+
+
+def test_a_covariance_too_large_to_work_on_is_refused():
+    with pytest.raises(MemoryError, match=r"\(5000, 5000\).*diagonal"):
+        Gaussian.from_data(np.zeros((3, 5000)))
 
 
 def test_log_gamma_matches_scipy_in_both_libraries():
