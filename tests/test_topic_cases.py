@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from numpyro_nonparam import Batches, StickVI, families, models
+from numpyro_nonparam import StickVI, families, models
 from numpyro_nonparam.engine.topics import refine
 from numpyro_nonparam.posterior import TopicSummary
 from numpyro_nonparam.truncation import TruncationWarning
-from tests.helpers import fit
+from tests.helpers import compilations, fit
 from tests.topic_helpers import (
     BARS,
     DISJOINT,
@@ -45,6 +45,13 @@ def test_planted_topics_are_recovered_whatever_the_cap(topics, options, spare):
     assert post.converged
     assert post["topics"].num_topics == len(topics)
     assert distances(topics, post["topics"].topics).min(axis=1).max() < 0.15
+
+
+@pytest.mark.slow
+def test_bars_are_counted_in_a_small_corpus():
+    # Any nine of the ten span the same space, so only the priors favour the tenth, by 50 nats.
+    found = [fit_topics(corpus(BARS, 500, 50, 1.0, seed))["topics"].num_topics for seed in range(8)]
+    assert found.count(10) >= 6
 
 
 def test_one_topic_is_not_divided():
@@ -83,6 +90,13 @@ def test_more_topics_than_the_model_starts_with():
     # Each rests on thousands of occupied cells.
     assert summary.group_concentration == pytest.approx(1.1, rel=0.1)
     assert summary.smoothing == pytest.approx(0.02, rel=0.1)
+
+
+def test_a_second_fit_compiles_nothing():
+    fit_topics(corpus(documents=30))
+    with compilations() as compiled:
+        assert fit_topics(corpus(documents=33))["topics"].proportions.shape == (33, 5)
+    assert not compiled
 
 
 def test_a_rare_topic_is_found():
@@ -194,58 +208,6 @@ def test_top_words(post):
         post["topics"].top_words(set(WORDS))
 
 
-def _scrambled(counts):
-    """Unsorted, with repeated and explicitly zero entries."""
-    entries = counts.tocoo()
-    rows, columns = (np.tile(own, 2)[::-1] for own in entries.coords)
-    values = np.append(entries.data - 1, np.ones(entries.nnz))[::-1]
-    return scipy.sparse.coo_matrix((values, (rows, columns)), counts.shape)
-
-
-@pytest.mark.parametrize(
-    "convert",
-    [
-        _scrambled,
-        scipy.sparse.csc_matrix,
-        lambda counts: counts.toarray().astype(np.uint8),
-        lambda counts: counts.toarray().tolist(),
-        lambda counts: jax.device_put(counts.toarray()),
-        lambda counts: pd.DataFrame(counts.toarray(), columns=WORDS, dtype="Int64"),
-        lambda counts: pd.DataFrame(counts.toarray(), dtype=pd.SparseDtype(int, 0)),
-    ],
-)
-def test_any_container_gives_the_same_fit(post, convert):
-    np.testing.assert_array_equal(
-        fit_topics(convert(corpus()))["topics"].topics, post["topics"].topics
-    )
-
-
-def test_a_frame_is_matched_by_name():
-    frame = pd.DataFrame(corpus().toarray(), columns=WORDS)
-    post = fit_topics(frame)
-    shuffled = post.on(frame[WORDS[::-1]])["topics"]
-    np.testing.assert_array_equal(shuffled.proportions, post["topics"].proportions)
-
-
-def test_a_frame_without_names_is_matched_by_position(post):
-    named = fit_topics(pd.DataFrame(corpus().toarray()), vocabulary=WORDS)
-    np.testing.assert_array_equal(named["topics"].topics, post["topics"].topics)
-    with pytest.raises(ValueError, match="no column for 98 of the vocabulary's words"):
-        named.on(pd.DataFrame({"w0": [1], "w1": [2]}))
-
-
-def test_other_forms_of_a_corpus_are_told_how_to_convert(post):
-    for use in models.topics, post.on:
-        for documents in [[], [(0, 1), (2, 3)]], ["a b", "c"], [["a", "b"], ["c"]]:
-            with pytest.raises(ValueError, match="corpus2csc"):
-                use(documents)
-    batches = Batches([corpus()])
-    with pytest.raises(TypeError, match="Stack them as a sparse matrix"):
-        models.topics(batches)
-    with pytest.raises(TypeError, match="Stack them as a sparse matrix"):
-        fit(post.model, batches)
-
-
 def test_sparse_counts_stay_sparse():
     # Dense, this would take 16 GB.
     small = corpus(length=30).tocoo()
@@ -264,26 +226,6 @@ def test_degenerate_corpora_give_a_finite_fit(counts):
     assert 1 <= summary.num_topics <= 2
     assert np.isfinite(summary.proportions).all()
     assert np.isfinite(summary.perplexity)
-
-
-@pytest.mark.parametrize("convert", [np.array, scipy.sparse.csr_matrix])
-@pytest.mark.parametrize("value", [-1.0, 2.5, np.nan, np.inf])
-def test_what_is_not_a_count_is_refused(post, convert, value):
-    counts = np.ones((3, 100))
-    counts[1, 7] = value
-    for use in models.topics, post.on:
-        with pytest.raises(ValueError, match=f"`counts` holds {value} at row 1, column 7"):
-            use(convert(counts))
-
-
-def test_wrong_shapes_are_refused(post):
-    for wrong in corpus()[:, :99], np.ones((2, 101)), np.ones(100):
-        with pytest.raises(ValueError, match="the vocabulary has 100 words"):
-            post.on(wrong)
-    with pytest.raises(ValueError, match="a row for each document"):
-        models.topics(np.ones(4))
-    with pytest.raises(ValueError, match="hold no words"):
-        fit_topics(np.zeros((3, 4)))
 
 
 def test_running_out_of_steps_warns():

@@ -58,9 +58,8 @@ class GroupScores(ConjugateRows):
         logs = log_shares(pulls, np.pad(self.fitted, ((0, 0), (0, 1))))
 
         def density(chunk: Rows, groups: np.ndarray) -> np.ndarray:
-            return normalize(self.family.log_predictive(self.parameters, chunk.x) + logs[groups].T)[
-                1
-            ]
+            logits = self.family.log_predictive(self.parameters, chunk.x) + logs[groups].T
+            return normalize(logits)[1]
 
         return np.concatenate(list(self.data.each(density)))
 
@@ -83,11 +82,8 @@ class GroupSummary(MixtureSummary):
         self, scores: GroupScores, observed: Callable[[], Observed], tables: np.ndarray, groups: Any
     ) -> None:
         super().__init__(scores.weights[:-1], scores, scores.family, observed, None, tables)
-        self.groups, self.group_concentration, self._own = (
-            list(groups),
-            scores.concentration,
-            scores,
-        )
+        self.groups, self.group_concentration = list(groups), scores.concentration
+        self._own = scores
 
     @cached_property
     def proportions(self) -> np.ndarray:

@@ -22,6 +22,7 @@ from tests.topic_helpers import (
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_stock_svi_keeps_the_topics():
     model = models.topics(counts := corpus(documents=100), truncation=8)
     post, result = fit_svi(model, counts, rate=0.02, steps=200)

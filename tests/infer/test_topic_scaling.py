@@ -30,6 +30,16 @@ def test_new_documents_continue_a_fit():
         assert apart.min(axis=1).max() < 0.1
 
 
+def test_an_update_learns_the_smoothing_of_all_the_documents():
+    topics = np.random.default_rng(1).dirichlet(np.full(300, 0.05), 8)
+    first = corpus(topics[:2], 50, 60, 0.3)
+    fitter = StickVI(models.topics(first), progress_bar=False)
+    post = fitter.update(KEY, fitter.run(KEY, first), corpus(topics, 400, 60, 0.3))
+    assert post["topics"].num_topics == 8
+    # It rests on about 500 occupied cells, so its standard error is about 5%.
+    assert post["topics"].smoothing == pytest.approx(0.05, rel=0.15)
+
+
 @pytest.mark.parametrize("share", [0.1, 0.6, 1.0])
 def test_an_interrupted_fit_resumes_to_the_same_result(tmp_path, share):
     model = models.topics(counts := corpus())

@@ -22,7 +22,7 @@ _ENTRIES, _ROWS = 2048, 1024
 # A word's copies in one document are dealt to the folds in at most this many lots.
 _MOST_LOTS = 256
 # Work on fewer cells than this is over before another thread has woken.
-_THREADED_CELLS = 1_000_000
+_THREADED_CELLS = 2_000_000
 
 
 def share(function: Callable[[T], object], items: list[T], cells: int) -> list:

@@ -20,7 +20,7 @@ from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.gamma import log_gamma_draws
 
 
-class Tokens:
+class TokenItems:
     """:param values: each token's word."""
 
     def __init__(self, family: Any, hyper: Hyper, values: Array) -> None:
@@ -40,7 +40,7 @@ class Tokens:
         return jnp.vstack([count(labels, capacity), self.sums(labels, capacity)]).T
 
 
-class Observations:
+class RowItems:
     """:param values: each row's statistics, of shape ``(rows, F)``."""
 
     def __init__(self, family: Family, hyper: Hyper, values: Array) -> None:
@@ -107,10 +107,8 @@ class Seating(NamedTuple):
             sums = items.add(sums, value, new - own)
             return (counts, sums, sizes + new, weights, rest * left), label
 
-        counts, lefts = (
-            self.counts(labels, capacity),
-            breaks.astype(float) ** (1 / self.concentration),
-        )
+        counts = self.counts(labels, capacity)
+        lefts = breaks.astype(float) ** (1 / self.concentration)
         state = counts, items.sums(labels, capacity), counts.sum(axis=0), weights[:-1], weights[-1]
         state, labels = lax.scan(move, state, (items.values, self.groups, labels, choices, lefts))
         return labels, state[3]

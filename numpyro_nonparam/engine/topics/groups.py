@@ -6,7 +6,6 @@ The components have their usual conjugate updates. As for topics, the proportion
 out, and each row is weighed by the counts of its group's other folds.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -17,7 +16,7 @@ from numpyro_nonparam.allocations.mixture import Sticks
 from numpyro_nonparam.allocations.topics import Franchise, cell_sums, log_shares, optimism
 from numpyro_nonparam.engine.ascent import expectations
 from numpyro_nonparam.engine.passes import Rows
-from numpyro_nonparam.engine.progress import Progress, Stopping
+from numpyro_nonparam.engine.progress import LISTING_ODDS, Progress, Stopping
 from numpyro_nonparam.engine.search import MOST_COMPONENTS, fit_mixture
 from numpyro_nonparam.engine.steps import add_up
 from numpyro_nonparam.engine.threads import serial_blas
@@ -183,7 +182,7 @@ class GroupSearch:
             for left in range(_TRIAL_PASSES, 0, -1):
                 trial = self.step(trial)
                 # As in a mixture, a cluster of under five rows needs odds of 100 to 1.
-                price = math.log(100) * ((trial.sizes < 5).sum() - strays)
+                price = LISTING_ODDS * ((trial.sizes < 5).sum() - strays)
                 shortfall = state.score + price + (trial.size > state.size) - trial.score
                 if shortfall < 0:
                     return trial

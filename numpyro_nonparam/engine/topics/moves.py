@@ -210,10 +210,8 @@ def _times(counts: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 def split(rng: np.random.Generator, corpus: Corpus, state: State, most: int) -> State:
     """Cut the ``most`` least uniform topics in two. The newborn come last."""
     chosen, sides, portions = _cuts(rng, corpus, state, most)
-    words, documents = (
-        _divide(state.words, chosen, portions),
-        _divide(state.documents, chosen, sides),
-    )
+    words = _divide(state.words, chosen, portions)
+    documents = _divide(state.documents, chosen, sides)
     sizes = words.sum(axis=1, dtype=float)
     born = sizes[:, state.size :].sum(axis=0) / (corpus.topic_sizes(state)[chosen] + 1e-9)
     tables = np.append(state.tables, state.tables[chosen] * born)

@@ -57,6 +57,9 @@ class State(NamedTuple):
     def pulls(self) -> np.ndarray:
         return self.concentration * self.tables / self.tables.sum()
 
+    def copy(self) -> "State":
+        return self._replace(words=self.words.copy(), documents=self.documents.copy())
+
 
 class Earlier(NamedTuple):
     """What other documents gave the leading topics. It stays as it is."""
@@ -95,10 +98,8 @@ class Corpus:
     ) -> None:
         self.family, self.franchise, self.place = family, franchise, Place.of(counts)
         self.num_documents, self.num_words = counts.shape
-        self.whole, self.folds = (
-            Bags(counts),
-            list(map(Bags, deal(counts, stream(seed, self.place.lots), FOLDS))),
-        )
+        self.whole = Bags(counts)
+        self.folds = [Bags(own) for own in deal(counts, stream(seed, self.place.lots), FOLDS)]
         self.frequencies, self.log_seating, occupied = total(
             (
                 counts.sum(axis=0, dtype=float),

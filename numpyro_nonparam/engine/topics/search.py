@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_nonparam.engine.checkpoint import Checkpoint
-from numpyro_nonparam.engine.progress import Progress, Stopping
+from numpyro_nonparam.engine.progress import LISTING_ODDS, Progress, Stopping
 from numpyro_nonparam.engine.threads import serial_blas
 from numpyro_nonparam.engine.topics.moves import FEW, Removal, Removals, remove, split
 from numpyro_nonparam.engine.topics.passes import Corpus, State
@@ -21,6 +21,7 @@ MOST_TOPICS = 1000
 _RESOLUTION = 7e-5
 # Until the topics differ, the counts say only that the concentration and smoothing are infinite.
 _WARM_PASSES, _PARTING_PASSES = 6, 20
+_CLOSE_PASSES = 20
 # A removal that costs up to this many times the price is worth a refit.
 _NEAR = 5
 _UNPRUNED = -1
@@ -85,7 +86,7 @@ class Search:
         """What removing one of ``size`` topics must cost, for it to be kept."""
         tokens = self.corpus.tokens
         # The floors are the score's own noise, and odds of 100 to 1.
-        return max(_RESOLUTION * size * tokens**0.75, math.sqrt(tokens) / 4, math.log(100))
+        return max(_RESOLUTION * size * tokens**0.75, math.sqrt(tokens) / 4, LISTING_ODDS)
 
     def begin(self, size: int | None) -> Stage:
         corpus = self.corpus
@@ -110,6 +111,8 @@ class Search:
             splits = 0 if is_steady else min(2 * growth + new.size // 8, new.size)
         elif is_leap or (gain > 0 and growth > 0):
             splits = new.size
+        elif growth == 0 and abs(gain) < self.price(new.size) / 4:
+            splits = 0  # every split was undone, and left no trace
         else:
             splits = stage.splits // 3  # fewer at once disturb the other topics less
         return Stage(new if gain > 0 else old, splits, binds)
@@ -117,9 +120,8 @@ class Search:
     def finish(self, stage: Stage) -> Stage:
         """Pass until the score is still, and then check a smaller model's topics again."""
         old, progress = stage.state, self.progress
-        # Passes write in place, and the checkpoint holds these arrays.
-        state = old._replace(words=old.words.copy(), documents=old.documents.copy())
-        state, binds = self._passes(state, 1, most=progress.stopping.max_steps), False
+        # Passes write in place, and the checkpoint holds the old arrays.
+        state, binds = self._passes(old.copy(), 1, most=progress.stopping.max_steps), False
         if state.size <= 2 * FEW:
             state, binds = self._prune(state)
         progress.converged = old.size - state.size <= old.size // 20 and not progress.exhausted
@@ -132,11 +134,13 @@ class Search:
             state = self._passes(sharp, _PARTING_PASSES, False)
         return self._passes(state, 5)
 
-    def _passes(self, state: State, least: int, learn: bool = True, most: int = 0) -> State:
+    def _passes(
+        self, state: State, least: int, learn: bool = True, most: int | None = None
+    ) -> State:
         """Make ``least`` passes, and then more while they gain, up to ``most``."""
         is_few, progress = state.size <= FEW, self.progress
         slack = (_SLACK_FEW if is_few else _SLACK_MANY) * progress.stopping.tolerance
-        for step in range(max(least * (6 if learn and is_few else 1), most)):
+        for step in range(most or least * (6 if learn and is_few else 1)):
             before, state = state.score, self.corpus.sweep(state, learn)
             progress.record(state.score, state.size)
             is_still = step + 1 >= least and state.score - before < slack * self.corpus.tokens
@@ -158,7 +162,8 @@ class Search:
             if not chosen:
                 chosen, binds = moves[: state.size - self.cap], True
             state = remove(state, chosen)  # the larger arrays are freed before the passes
-            state = self._passes(state, 2)
+            # While many go at once, those that are left need not be fitted closely.
+            state = self._passes(state, 2, most=2 if len(chosen) >= 8 else 0)
             if FEW < state.size <= self.cap and len(chosen) < state.size // 8:
                 break
         return state, binds
@@ -168,11 +173,15 @@ class Search:
         The state after a few near misses and a refit, if its score is no worse. Two copies of a
         topic each fit the noise in their own documents, which makes their merge look dear.
         """
-        near = [move for move in moves if move.gain > -_NEAR * self.price(state.size)]
+        price, is_few = self.price(state.size), state.size <= FEW
+        near = [move for move in moves if move.gain > -_NEAR * price]
         if not near or len(near) > max(state.size, FEW) // 8:
             return None
         for batch in [near, near[:1]][: len(near)]:
             trial = self._passes(remove(state, batch), 2)
-            if trial.score > state.score - self.price(state.size):
+            if is_few and abs(trial.score - state.score) < price:
+                # A close call may only show which had more passes. Spare topics lose by far more.
+                state, trial = (self._passes(own, _CLOSE_PASSES) for own in (state.copy(), trial))
+            if trial.score > state.score - (max(price / 8, LISTING_ODDS) if is_few else price):
                 return trial
         return None

@@ -64,7 +64,11 @@ class Tokens:
 
     def cells(self, rows: np.ndarray) -> Cells:
         """The counts by ``documents``, or by ``words``."""
-        places, counts = np.unique(rows * self.size + self.labels, return_counts=True)
+        cells = rows * self.size + self.labels
+        if max(self.shape) * self.size > 2 * len(cells):
+            places, counts = np.unique(cells, return_counts=True)
+        else:  # a small table is quicker to fill than its tokens are to sort
+            counts = (table := np.bincount(cells))[places := np.flatnonzero(table > 0)]
         return Cells(*np.divmod(places, self.size), counts)
 
     def sweep(self, words: np.ndarray, documents: np.ndarray, is_held: bool = False) -> None:

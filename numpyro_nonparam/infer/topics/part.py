@@ -16,8 +16,9 @@ from numpyro_nonparam.engine.gibbs.precision import in_float64
 from numpyro_nonparam.engine.gibbs.restaurant import Restaurant, count
 from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.engine.topics.corpus import tokens_of
-from numpyro_nonparam.engine.topics.gibbs import Observations, Seating, Tokens
+from numpyro_nonparam.engine.topics.gibbs import RowItems, Seating, TokenItems
 from numpyro_nonparam.engine.topics.search import MOST_TOPICS
+from numpyro_nonparam.engine.topics.tokens import Tokens
 from numpyro_nonparam.infer.block import Settings
 from numpyro_nonparam.infer.gibbs.model import Evaluation, Shared, Values
 from numpyro_nonparam.infer.gibbs.part import (
@@ -37,8 +38,6 @@ from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.ops.partitions import mean_num_clusters
 from numpyro_nonparam.ops.special import log_rising_factorial
-
-_TOKEN_CHUNK = 2**14
 
 
 class HDPPart(Part):
@@ -92,7 +91,7 @@ class HDPPart(Part):
             for key, site, value in zip(CONCENTRATIONS, sites, values, strict=True)
         )
         franchise, rng = Franchise(*priors), np.random.default_rng(0)
-        fit = solve(reading, franchise, Settings(rng, Stopping(1e-5, 300), True), MOST_TOPICS)
+        fit = solve(reading, franchise, Settings(rng, Stopping(1e-5), True), MOST_TOPICS)
         peaks = franchise.concentration(fit.tables), fit.group_concentration
         self.suggested = {site: peak[1] for site, peak in zip(sites, peaks, strict=True) if site}
         self.hyper, self.labels = fit.hyper, self._first_labels(rng, fit)
@@ -111,13 +110,9 @@ class HDPPart(Part):
             if (labels := start).shape != (items,):
                 raise ValueError(f"`start` has shape {start.shape}, but there are {items} labels.")
         elif self.process.has_tokens:
-            topics = family.estimate(family.update(family.prior(fit.hyper), fit.statistics))[
-                "probs"
-            ]
-            labels = np.zeros(items, int)
-            for part in (slice(i, i + _TOKEN_CHUNK) for i in range(0, items, _TOKEN_CHUNK)):
-                chances = shares[self.groups[part]] * topics.T[self.values[part]]
-                labels[part] = (chances / rng.standard_exponential(chances.shape)).argmax(axis=1)
+            topics = family.estimate(family.update(family.prior(fit.hyper), fit.statistics))
+            tokens = Tokens(rng, self.reading.documents(), topics["probs"].T, shares)
+            labels = tokens.labels[np.lexsort((tokens.words, tokens.documents))]
         else:
             natural = expectations(family, fit.hyper, fit.statistics)[0]
             labels = self.reading.rows().logits(natural, np.log(shares), lambda a: a.argmax(axis=0))
@@ -152,7 +147,7 @@ class HDPPart(Part):
             lambda leaf: jnp.asarray(np.array(leaf)), (reading.family, (self.values, self.groups))
         )
         values, groups = lax.optimization_barrier(data)
-        items = (Tokens if self.process.has_tokens else Observations)(family, hyper, values)
+        items = (TokenItems if self.process.has_tokens else RowItems)(family, hyper, values)
         (top, group), keys = concentrations, jax.random.split(key, 7)
         seating = Seating(top, group, groups, self.num_groups)
         labels, weights = seating.assign(keys[0], items, labels, seating.weights(keys[1], tables))

@@ -91,8 +91,7 @@ class Reading:
 
     @cached_property
     def family(self) -> Any:
-        family = self.structure.constant(lambda run: run.processes[self.name].family)
-        return jax.tree.map(lambda array: np.asarray(array, float), family)
+        return self.structure.family(self.name)
 
     def prior(self, key: str) -> Prior:
         """That of one of the concentrations."""
@@ -122,14 +121,8 @@ class Reading:
                     f"The rows of {name!r} are scaled, but an HDP seats each exactly once. Repeat "
                     "them, or use NUTS."
                 )
-            parts.append(
-                (
-                    values,
-                    np.broadcast_to(index, rows).ravel(),
-                    np.asarray(weights, float),
-                    covariates,
-                )
-            )
+            groups = np.broadcast_to(index, rows).ravel()
+            parts.append((values, groups, np.asarray(weights, float), covariates))
         values, index, weights, covariates = zip(*parts, strict=True)
         given = None
         if all(own is not None for own in covariates):
