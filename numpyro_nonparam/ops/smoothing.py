@@ -18,8 +18,9 @@ from numpyro_nonparam.ops.markov import LEAST_CHANCE
 # A step shrinks a message by at most LEAST_CHANCE, so this many stay far from underflow.
 _RESCALE_EVERY = 8
 _LEAST_LOG_LIKELIHOOD = -120.0
-# A group of chunks is what one core works on. Its matrices, of this many cells, fit in the cache.
-_LONGEST_CHUNK, _GROUP_CELLS = 128, 2**15
+# A group of chunks is what one core works on. Wide ones leave Python's lock free for longer, and
+# these limits on their matrices and their steps keep them in the cache.
+_LONGEST_CHUNK, _GROUP_CELLS, _GROUP_STEPS = 128, 2**17, 2**16
 _FORGOTTEN = 1e-13
 
 Each = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
@@ -60,8 +61,10 @@ def smooth(
     """
     size, steps = log_likelihoods.shape
     initial, transitions = (np.maximum(a, LEAST_CHANCE) for a in (initial, transitions))
-    length = min(_LONGEST_CHUNK, _RESCALE_EVERY * math.ceil(math.sqrt(steps) / 32))
-    count = math.ceil(steps / (length * np.clip(_GROUP_CELLS // size**2, 128, 512)))
+    # A chunk's first steps, and its part of the tree, cost the cube of the number of states.
+    rounds = max(min(math.sqrt(steps) / 32, 5), math.sqrt(steps * size**3) / 2000)
+    length = min(_LONGEST_CHUNK, _RESCALE_EVERY * math.ceil(rounds))
+    count = math.ceil(steps / min(length * max(_GROUP_CELLS // size**2, 128), _GROUP_STEPS))
     span = length * math.ceil(steps / count / length)
     groups = [_Group(slice(first, first + span), length) for first in range(0, steps, span)]
     each = each if len(groups) > 1 else map

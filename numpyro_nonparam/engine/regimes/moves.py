@@ -15,6 +15,8 @@ from numpyro_nonparam.families.base import Family, Hyper
 # A split looks for its first cut among this many runs of steps, then takes this many passes.
 _RUNS, _SPLIT_PASSES = 24, 5
 _MOST_SPLIT_STEPS = 20_000
+# A state keeps the split that was found for it until this share of its steps has changed.
+_CHANGED = 0.03
 _MOST_VISITS = 64
 _BIRTH_RUNS, _BIRTHS = 96, 4
 
@@ -62,28 +64,29 @@ class Proposer:
     def _evidence(self, statistics: np.ndarray) -> np.ndarray:
         return self.steps.family.log_evidence(self.state.hyper, statistics)
 
-    def _with_chain(self, move: Move) -> Move:
-        """The move, with what it does to the probability of the labels added to its gain."""
-        change = apply(self.chain, [move], self.state)[1].bound - self.state.counts.bound
-        return move._replace(gain=move.gain + change)
+    @cached_property
+    def _union_gains(self) -> np.ndarray:
+        """What each pair of states would add to the evidence as one."""
+        statistics, evidences = self.state.statistics, self.state.evidences
+        gains = np.full((len(evidences),) * 2, -np.inf)
+        for k in range(1, len(gains)):
+            unions = self._evidence(statistics[k] + statistics[:k])
+            gains[k, :k] = gains[:k, k] = unions - evidences[k] - evidences[:k]
+        return gains
 
     def merges(self) -> list[Move]:
         """Each state with the two that suit it best. The gain ignores the entropy that is lost."""
-        state, size = self.state, self.state.size
-        if size == 1:
-            return []
-        first, second = np.triu_indices(size, 1)
-        gains = np.full((size, size), -np.inf)
-        unions = self._evidence(state.statistics[first] + state.statistics[second])
-        gains[first, second] = unions - state.evidences[first] - state.evidences[second]
-        gains = np.maximum(gains, gains.T)
+        gains, size = self._union_gains, self.state.size
         best = np.argsort(-gains, axis=1)[:, : min(2, size - 1)].tolist()
-        moves = []
-        for pair in sorted({tuple(sorted((k, j))) for k in range(size) for j in best[k]}):
-            statistics = state.statistics[list(pair)].sum(axis=0, keepdims=True)
-            stays = state.counts.moves[np.ix_(pair, pair)].sum(keepdims=True)
-            moves.append(self._with_chain(Move(pair, statistics, stays, gains[pair])))
-        return moves
+        pairs = sorted({(min(k, j), max(k, j)) for k in range(size) for j in best[k]})
+        return [self.union(pair) for pair in pairs]
+
+    def union(self, pair: tuple[int, int]) -> Move:
+        state, both = self.state, list(pair)
+        statistics = state.statistics[both].sum(axis=0, keepdims=True)
+        move = Move(pair, statistics, state.counts.moves[both][:, both].sum(keepdims=True), 0.0)
+        change = apply(self.chain, [move], state)[1].bound - state.counts.bound
+        return move._replace(gain=self._union_gains[pair] + change)
 
     def deletions(self) -> list[Move]:
         """The gain is that of giving each of a state's steps to the best other, for no fee."""
@@ -151,14 +154,24 @@ class Proposer:
         firsts = np.array([np.abs(running[w:] - running[:-w]).argmax() for w in widths])
         return np.stack([firsts, firsts + widths])
 
-    def splits(self) -> list[Move]:
-        """For each state, the best of a few two-state fits to its own steps."""
-        moves = []
+    def splits(self, known: list[tuple[np.ndarray, list[Move]]]) -> list[Move]:
+        """
+        For each state, the best of a few two-state fits to its own steps.
+
+        :param known: the steps and the splits of earlier states. It is brought up to date.
+        """
+        found, sizes = {}, np.bincount(self.labels, minlength=self.state.size)
+        for own, moves in known:
+            shared = np.bincount(self.labels[own])
+            k = int(shared.argmax())
+            if len(own) + sizes[k] - 2 * shared[k] <= _CHANGED * len(own):
+                found[k] = own, [move._replace(parents=(k,)) for move in moves]
         for k in range(self.state.size):
             own = np.flatnonzero(self.labels == k)
-            if self.steps.kept[own].sum() >= 4:
-                moves += self._split(k, own)
-        return moves
+            if k not in found and self.steps.kept[own].sum() >= 4:
+                found[k] = own, self._split(k, own)
+        known[:] = found.values()
+        return [move for _, moves in known for move in moves]
 
     def _split(self, k: int, own: np.ndarray) -> list[Move]:
         state, size = self.state, len(own)
@@ -176,13 +189,15 @@ class Proposer:
         for passes_left in range(_SPLIT_PASSES - 1, 0, -1):
             # Only the more promising half goes on, once every cut has had two passes.
             following = [local.step(fit) for fit in fits]
-            pairs = [(2 * b.bound - a.bound, b) for a, b in zip(fits, following, strict=True)]
-            pairs = sorted((p for p in pairs if p[1].size == 2), key=lambda pair: -pair[0])
+            pairs = [(b.bound - a.bound, b) for a, b in zip(fits, following, strict=True)]
+            pairs = sorted((p for p in pairs if p[1].size == 2), key=lambda p: -p[0] - p[1].bound)
             fits = [fit for _, fit in pairs[: max(passes_left - 2, 1)]]
+            if all(fit.bound + 2 * passes_left * rise < whole.bound for rise, fit in pairs):
+                break
         scale = size / len(own)
         return [
             Move((k,), fit.statistics * scale, fit.counts.moves * scale, fit.bound - whole.bound)
-            for fit in fits
+            for fit in fits[:1]
         ]
 
     def _cuts(self, steps: Steps, whole: State) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -1,19 +1,23 @@
 # SPDX-License-Identifier: Apache-2.0
 """The search for a chain's states: when to pass, when to move, when to stop."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from numpyro_nonparam.allocations.chain import Chain
-from numpyro_nonparam.engine.progress import Progress, Stopping, are_clusters, compatible
+from numpyro_nonparam.engine.progress import Progress, Stopping, compatible, listed_clusters
 from numpyro_nonparam.engine.regimes.ascent import Ascent, State, Steps
 from numpyro_nonparam.engine.regimes.moves import Move, Proposer, agglomerate, apply, stretches
 from numpyro_nonparam.engine.threads import serial_blas
 
 MOST_REGIMES = 200
 """Where growth stops if nothing else stops it."""
+QUICK = Stopping(1e-4, 200)
+"""For a fit that only starts another."""
 
 # A longer series starts from a fit to half as many of its steps, and passes over near misses.
 _SHORT = 16_000
@@ -89,14 +93,15 @@ class _Search:
         self.is_rough, self.growths = is_rough, _ROUGH_GROWTHS if is_rough else np.inf
         self.rng, self.ascent, self.limit, self.stopping = rng, ascent, limit, stopping
         self.progress, self.is_short = Progress(stopping), len(ascent.steps) <= _SHORT
+        self.splits: list[tuple[np.ndarray, list[Move]]] = []
 
     def seed(self) -> State:
         """Too many states, each made of similar runs; or the fit to a part of a long series."""
-        steps, chain, rough = self.ascent.steps, self.ascent.chain, Stopping(1e-4, 200)
+        steps, chain = self.ascent.steps, self.ascent.chain
         present = np.flatnonzero(steps.kept)
         if not self.is_short:
             part = steps.take(present[stretches(self.rng, len(present), _SHORT // 2)])
-            state = fit_chain(self.rng, part, chain, rough, limit=self.limit).state
+            state = fit_chain(self.rng, part, chain, QUICK, limit=self.limit).state
             return self.ascent.restart(state.statistics, state.counts, state.hyper, tune=True)
         count = int(np.clip(len(present) // _SEED_STEPS, 1, _RUNS))
         firsts = (np.arange(1, count) + self.rng.uniform(-0.5, 0.5)) * len(present) / count
@@ -128,15 +133,14 @@ class _Search:
         return state
 
     def regimes(self, state: State) -> np.ndarray:
-        ascent = self.ascent
+        ascent, union = self.ascent, Proposer(self.rng, self.ascent, state).union
 
-        def merge_gain(k: int) -> float:
-            merges = (m for m in Proposer(self.rng, ascent, state).merges() if k in m.parents)
-            best = max(merges, key=lambda move: move.gain)
+        def merge_gain(k: int, hosts: list[int]) -> float:
+            best = max((union((k, j)) for j in hosts), key=lambda move: move.gain)
             trial = ascent.restart(*apply(ascent.chain, [best], state), state.hyper, tune=True)
             return ascent.step(ascent.step(trial, True), True).bound - state.bound
 
-        return are_clusters(state.statistics[:, 0], merge_gain)
+        return listed_clusters(state.statistics[:, 0], merge_gain)
 
     def _settle(self, state: State, passes: int, tolerance: float) -> tuple[State, float]:
         """Make passes. Also returns the last gain, or 0 once that is under ``tolerance`` a step."""
@@ -154,12 +158,13 @@ class _Search:
 
     def _move(self, state: State, drift: float) -> State | None:
         proposer, room = Proposer(self.rng, self.ascent, state), self.limit - state.size
-        kinds = [proposer.merges, proposer.transfers]
+        splits = partial(proposer.splits, self.splits)
+        kinds: list[Callable[[], list[Move]]] = [proposer.merges, proposer.transfers]
         if room > 0 and self.growths > 0:
-            kinds += [proposer.splits, proposer.births]
+            kinds += [splits, proposer.births]
         near_misses = []
         for kind in kinds:
-            self.growths -= kind == proposer.splits
+            self.growths -= kind is splits
             moves = sorted(kind(), key=lambda move: -move.gain)
             hopeful = [move for move in moves if move.gain > 0]
             batch = compatible(hopeful, room)
