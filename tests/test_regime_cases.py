@@ -9,7 +9,7 @@ from numpyro.infer import SVI, Predictive, Trace_ELBO
 
 from numpyro_nonparam import AutoStickGuide, Posterior, models
 from tests import regime_helpers as series
-from tests.helpers import fit
+from tests.helpers import compilations, fit
 from tests.regime_helpers import assert_abac, autoregressions, levels
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))]
@@ -54,6 +54,62 @@ def test_distinct_levels_that_switch_fast(chance, seed):
     assert found.num_regimes == 2 and abs(np.mean(found.labels == states) - 0.5) > 0.48
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("chance", "rates"), [(1, (1, 8)), (1, (20, 60)), (0.5, (1, 14))])
+def test_counts_that_switch_fast(chance, rates, seed):
+    rng = np.random.default_rng(seed)
+    states = np.cumsum(rng.random(600) < chance) % 2
+    found = regimes(rng.poisson(np.array(rates)[states]))
+    assert found.num_regimes == 2 and abs(np.mean(found.labels == states) - 0.5) > 0.47
+    np.testing.assert_allclose(found.transitions.diagonal(), 1 - chance, atol=0.1)
+
+
+def autoregression(rng, coefficients):
+    """:param coefficients: those of each step, latest lag first."""
+    y = [0.0] * len(coefficients[0])
+    for own in coefficients:
+        y.insert(0, rng.normal(np.dot(own, y[: len(own)])))
+    return np.array(y[len(coefficients) - 1 :: -1])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("lags", [1, 2, 3, 7])
+def test_the_lags_reach_as_far_as_the_dependence(lags, seed):
+    y = autoregression(np.random.default_rng(seed), [0.85 * np.eye(lags)[-1]] * 600)
+    model = models.regimes(y)
+    assert (model.lags, fit(model, y)["regimes"].num_regimes) == (lags, 1)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("lags", [1, 2])
+def test_dependences_that_cancel_over_the_series(lags, seed):
+    slopes = np.repeat([0.7, -0.7, 0.7, -0.7], 150)
+    y = autoregression(np.random.default_rng(seed), np.outer(slopes, np.eye(lags)[-1]))
+    found = regimes(y)
+    assert found.num_regimes == 2
+    assert abs(np.mean(found.labels == (slopes > 0)) - 0.5) > 0.45
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_long_lags_do_not_swallow_levels(seed):
+    assert_abac(regimes(1.2 * levels(seed) + 2 * np.sin(np.arange(400) / 2)), within=3)
+    turns = np.arange(600) // 10 % 2
+    assert regimes(np.random.default_rng(seed).normal(4.0 * turns)).num_regimes == 2
+
+
+def test_lags_do_not_stand_in_for_a_trend():
+    y = autoregression(np.random.default_rng(0), [[0.7]] * 800) + 0.02 * np.arange(800)
+    model = models.regimes(y)
+    assert (model.lags, model.trend) == (1, True)
+
+
+def test_an_outlier_in_every_column_is_no_regime():
+    y = np.transpose([levels(seed) for seed in range(10)])
+    y[50] += 50
+    y[250:252] -= 40
+    assert_abac(regimes(y))
+
+
 @pytest.mark.slow
 def test_a_state_too_small_to_list_still_predicts():
     frame = pytest.importorskip("statsmodels.api").datasets.macrodata.load_pandas().data
@@ -82,6 +138,9 @@ STEADY = {
     "skewed counts": lambda rng: rng.negative_binomial(1, 0.25, 1000),
     "rare events": lambda rng: rng.poisson(0.1, 500),
     "seasons": lambda rng: rng.normal(3 * np.sin(np.arange(360) * np.pi / 6)),
+    "slow seasons": lambda rng: rng.normal(3 * np.sin(np.arange(600) / 8)),
+    "a noisy walk": lambda rng: rng.normal(0.3 * rng.normal(size=600).cumsum()),
+    "coin flips": lambda rng: 1 * (rng.random(500) < 0.4),
 }
 
 
@@ -106,7 +165,11 @@ def test_units_change_nothing():
     np.testing.assert_allclose(
         moved.log_density[2:], plain.log_density[2:] + np.log(1e3), atol=0.02
     )
-    for ours, theirs in zip(moved.forecast(3), plain.forecast(3), strict=True):
+    ahead = plain.forecast(3)
+    with compilations() as compiled:
+        moved_ahead = moved.forecast(3)
+    assert not compiled
+    for ours, theirs in zip(moved_ahead, ahead, strict=True):
         np.testing.assert_allclose(1e3 * (ours - 1.7e9), theirs, atol=0.02)
 
 

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import numpyro
+import pandas as pd
 import pytest
 from numpyro.infer import Predictive
 
@@ -31,6 +32,41 @@ def test_three_lines_in_time(restart, seed):
     np.testing.assert_allclose(
         np.sort(found.atoms["intercept"]), [-5, 0, 10], atol=2 - 1.6 * restart
     )
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_later_steps_continue_the_trend(restart):
+    y = lines(0, lengths=[100, 100, 100, 160], restart=restart)
+    post = fit(models.regimes(y[:400]), y[:400])
+    later, whole = post.on(y[400:])["regimes"], post.on(y)["regimes"]
+    np.testing.assert_array_equal(later.labels, whole.labels[400:])
+    np.testing.assert_allclose(later.fitted, whole.fitted[400:], atol=0.1)
+    # Another run of the same process starts afresh.
+    assert_abac(post.on(lines(1, restart=restart))["regimes"])
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(400),
+        pd.date_range("2020-01-01", periods=400, tz="Asia/Tokyo"),
+        pd.period_range("1990-01", periods=400, freq="M"),
+    ],
+    ids=["positions", "days", "months"],
+)
+def test_an_index_places_steps_in_the_trend(index):
+    y = pd.Series(np.random.default_rng(0).normal(0.1 * np.arange(400)), index)
+    post = fit(models.regimes(y[:200]), y[:200])
+    whole, parts = post.on(y)["regimes"], post.on([y.iloc[50:90], y.iloc[300:]])["regimes"]
+    np.testing.assert_allclose(np.vstack(parts.fitted), whole.fitted[np.r_[50:90, 300:400]])
+
+
+@pytest.mark.slow
+def test_a_loaded_trend_continues_and_forecasts(tmp_path):
+    y = np.random.default_rng(0).normal(0.1 * np.arange(400))
+    fit(models.regimes(y[:300]), y[:300]).save(tmp_path / "fit")
+    later = Posterior.load(tmp_path / "fit", models.regimes(y[:30])).on(y[300:])
+    assert later["regimes"].forecast(1).mean == pytest.approx([40], abs=0.4)
 
 
 @pytest.mark.slow

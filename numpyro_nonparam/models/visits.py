@@ -7,16 +7,16 @@ So the exact change-point programme places the visits first, and the chain is gi
 """
 
 from functools import partial
+from typing import Any
 
-import jax
 import numpy as np
 
 from numpyro_nonparam.engine.regimes.visits import visit_edges
 from numpyro_nonparam.engine.segments.design import Design
 from numpyro_nonparam.engine.segments.steps import Steps, Track
 from numpyro_nonparam.models.change_defaults import Setting, Trials
-from numpyro_nonparam.ops.arrays import Array, namespace
-from numpyro_nonparam.ops.sequences import positions_in
+from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.sequences import on_host, positions_in
 
 # The trials read this many cells from the start, but at least this many steps.
 _TRIAL_CELLS, _TRIAL_STEPS = 4000, 400
@@ -35,17 +35,10 @@ def line_setting(table: np.ndarray, x: Array) -> Setting | None:
 
 def visit_ages(setting: Setting, table: Array, x: Array, lengths: list[int]) -> Array:
     """Each step's place in its segment, for sequences that lie end to end."""
-    find = partial(_ages, setting, lengths)
-    if namespace(table, x) is np:
-        return find(table, x)
-    ages, constants = jax.ShapeDtypeStruct((len(table),), np.int32), (table, x)
-    return jax.pure_callback(
-        find, ages, *jax.lax.stop_gradient(constants), vmap_method="sequential"
-    )
+    return on_host(partial(_ages, setting, lengths), (len(table),), table, x)
 
 
-def _ages(setting: Setting, lengths: list[int], table: Array, x: Array) -> np.ndarray:
-    values, given = np.asarray(table, float), x if x is None else np.asarray(x, float)
+def _ages(setting: Setting, lengths: list[int], values: np.ndarray, given: Any) -> np.ndarray:
     track = Track(values, given, np.ones(len(values), bool), np.full(len(values), setting.weight))
     edges = visit_edges(Steps.of(setting.family, {}, Design(True, 0), [track]), lengths)
-    return positions_in(np.diff(edges)).astype(np.int32)
+    return positions_in(np.diff(edges))

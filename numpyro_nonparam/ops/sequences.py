@@ -1,12 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """Sequences that lie end to end, and the covariates that their own past gives each step."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from numpyro_nonparam.ops.arrays import Array, namespace
-from numpyro_nonparam.ops.series import lagged
+from numpyro_nonparam.ops.inputs import as_covariates, column_names, select_columns
+from numpyro_nonparam.ops.series import lagged, split_times
 
 
 def positions_in(lengths: Any) -> np.ndarray:
@@ -28,6 +31,24 @@ def ages_along(is_new: Array) -> Array:
     """
     xp, steps = namespace(is_new), np.arange(is_new.shape[-1])
     return steps - xp.maximum.accumulate(steps * is_new, axis=-1)
+
+
+def named_covariates(x: Any, names: tuple[Any, ...] | None) -> tuple[Array, Any]:
+    """Checked covariates, less any dates and in the order of ``names``; and their own names."""
+    x = select_columns(split_times(x, "x")[0], names, "x")
+    return as_covariates(x), column_names(x)
+
+
+def on_host(function: Callable[..., np.ndarray], shape: tuple[int, ...], *arrays: Array) -> Array:
+    """Steps of this shape, found by a NumPy function of float arrays that JAX may be tracing."""
+
+    def call(*arrays: Array) -> np.ndarray:
+        return function(*jax.tree.map(lambda own: np.asarray(own, float), arrays)).astype(np.int32)
+
+    if namespace(*arrays) is np:
+        return call(*arrays)
+    result, constants = jax.ShapeDtypeStruct(shape, np.int32), jax.lax.stop_gradient(arrays)
+    return jax.pure_callback(call, result, *constants, vmap_method="sequential")
 
 
 class Design(NamedTuple):
@@ -94,7 +115,7 @@ def _strays(table: Array) -> tuple[Array, Array]:
     return xp.where(middle[:, 0] >= 1, median, table), usual
 
 
-def tame(table: Array, least: np.ndarray, x: Array = None) -> Array:
+def tame(table: Array, least: np.ndarray, x: Array = None, jointly: bool = True) -> Array:
     """
     Pull in the gross outliers of a steps-by-columns array, which last one step or two.
 
@@ -104,6 +125,8 @@ def tame(table: Array, least: np.ndarray, x: Array = None) -> Array:
 
     :param x: covariates, as a table. Where one strays further than is usual for it, the step may
         stray as many times further, since that may be its effect.
+    :param jointly: whether the cells that stray at one step share that distance. If each had it to
+        itself, the step would lie far enough out to be a regime.
 
     >>> tame(np.array([[0.0, 1, 0, 1, 99, 1, 0, 1, 0]]).T, np.ones(1)).T
     array([[0., 1., 0., 1., 4., 1., 0., 1., 0.]])
@@ -117,4 +140,7 @@ def tame(table: Array, least: np.ndarray, x: Array = None) -> Array:
             distance > spread, distance / xp.fmax(spread, 1e-12 * distance + 1e-30), 1
         )
         reach = reach * leverage.max(axis=1, keepdims=True)
+    if jointly:
+        strays = xp.abs(table - median) > reach
+        reach = reach / xp.maximum(strays * strays.sum(axis=1, keepdims=True), 1)
     return xp.clip(table, median - reach, median + reach)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from numpyro_nonparam.families.base import Family
+from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.ops.series import Series
 from numpyro_nonparam.posterior.estimates import atom_columns, shares
 from numpyro_nonparam.posterior.series import SeriesSummary
@@ -151,6 +152,8 @@ class RegimeSummary(Regimes, SeriesSummary):
         for name, value in ("steps", steps), ("paths", paths):
             if not isinstance(value, numbers.Integral) or value < 1:
                 raise ValueError(f"`{name}` must be a whole number, at least 1; got {value!r}.")
+        shape = paths, steps, self.num_regimes, self.series.values.shape[1]
+        refuse_large("The draws under every regime", shape, 8, "Ask for fewer steps or paths.")
         rng, regimes = np.random.default_rng(seed), np.empty((paths, steps), np.int32)
         chances = self.probs[-1] @ self.transitions
         for step in range(steps):

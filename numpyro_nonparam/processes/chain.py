@@ -53,6 +53,10 @@ class MarkovMixture(RowMixture):
     start: Array = 0.0
     ages: Array = None
     """Set if the trend restarts at every visit."""
+    first_step: Array = np.zeros(1)
+    """What the trend counts at the start of each sequence, or of all."""
+    names: tuple[Any, ...] | None = None
+    """Those of the covariates that were given."""
     _masks: tuple[Array, ...] = ()
 
     def _with(self, **attributes: Any) -> Self:
@@ -130,6 +134,14 @@ class MarkovMixture(RowMixture):
         """The covariates that were given, repeated for each sequence in a batch."""
         return x if x is None or len(shape) == 1 else x[np.arange(math.prod(shape)) % len(x)]
 
+    def _counted(self, positions: np.ndarray, ages: Array, first_step: Array) -> Array:
+        """What the trend counts at each step. Only a sequence's first visit began before it."""
+        ages, sequence = positions if ages is None else ages, np.cumsum(positions == 0) - 1
+        count = len(first_step)
+        if count not in (1, 1 if self.lengths is None else len(self.lengths), sequence[-1] + 1):
+            raise ValueError(f"`first_step` has {count} entries, for {sequence[-1] + 1} sequences.")
+        return ages + first_step[sequence % count] * (ages == positions)
+
     def read(self, value: Any, convert: Callable[[Array], Array] = lambda array: array) -> Reading:
         """:param convert: is applied to every array first."""
         value = convert(
@@ -155,6 +167,7 @@ class MarkovMixture(RowMixture):
         if self.design is not None:
             start = convert(self.start).reshape(-1)
             ages = None if self.ages is None else self._given(shape, convert(self.ages))
+            ages = self._counted(positions, ages, convert(self.first_step))
             covariates = self.design.covariates(table, positions, covariates, start, ages)
             cells = self.design.scored(table, positions)
         scored = ~xp.isnan(cells).all(axis=1)
@@ -191,7 +204,8 @@ class MarkovMixture(RowMixture):
         lags = 0 if self.design is None else self.design.lags
         if self.design is not None:
             is_new = (positions == 0) | (labels != jnp.roll(labels, 1))
-            x = self.design.outside(positions if self.ages is None else ages_along(is_new), x)
+            ages = None if self.ages is None else ages_along(is_new)
+            x = self.design.outside(self._counted(positions, ages, self.first_step), x)
         past = jnp.broadcast_to(self.start, (lags, *self.event_shape))
         values = emit(keys[1], self.components, labels, x, past, positions == 0)
         return values.reshape(shape + self.event_shape), [labels.reshape(shape)]

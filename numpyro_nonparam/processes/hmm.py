@@ -13,10 +13,11 @@ from numpyro.distributions import Distribution
 from numpyro_nonparam.allocations.chain import Concentrations
 from numpyro_nonparam.distributions.transition_rows import TransitionRows, unpack_rows
 from numpyro_nonparam.families import Family
-from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.batches import Batches
-from numpyro_nonparam.ops.inputs import as_covariates, as_parameter
-from numpyro_nonparam.ops.sequences import Design
+from numpyro_nonparam.ops.inputs import as_parameter, column_names
+from numpyro_nonparam.ops.sequences import Design, named_covariates
+from numpyro_nonparam.ops.series import split_times
 from numpyro_nonparam.processes.arguments import check_number, positive_prior
 from numpyro_nonparam.processes.chain import MarkovMixture
 from numpyro_nonparam.processes.conditional import NeedsCovariates
@@ -99,6 +100,7 @@ class HDPHMM(MarkovMixture, DPMixture):
         lags: int = 0,
         trend: bool = False,
         ages: Any = None,
+        first_step: Any = 0,
         start: Any = None,
     ) -> Self:
         """
@@ -106,7 +108,8 @@ class HDPHMM(MarkovMixture, DPMixture):
         are one vector: every column one step back, then two, and so on; the step's position in its
         sequence; and then ``x``. Simulations and forecasts supply the first two themselves.
 
-        :param x: a value or a vector for each step, as for :meth:`DPMixture.given`.
+        :param x: a value or a vector for each step, as for :meth:`DPMixture.given`. A data frame's
+            columns are matched by name to the family's last covariates, if those have names.
         :param lags: how many earlier steps are covariates. A value that lacks any of its own, at
             the start of a sequence or after a gap, is conditioned on and not scored. Where other
             columns lack theirs, their last values stand in.
@@ -114,6 +117,8 @@ class HDPHMM(MarkovMixture, DPMixture):
         :param ages: for a trend that restarts at every visit to a regime, each step's place in its
             visit. They stand in for the positions, and are taken as known. Simulations and
             forecasts count them from each switch.
+        :param first_step: what the trend counts at the first step, for a series that continues
+            another: a number, or one for each sequence.
         :param start: a typical step, from which simulations start. It is by default the family's
             centre, or 0. A function whose steps are vectors needs it, for their shape.
         """
@@ -128,12 +133,15 @@ class HDPHMM(MarkovMixture, DPMixture):
             if not trend or ages.ndim != 1 or (x is not None and len(x) != len(ages)):
                 raise ValueError("`ages` needs `trend=True`, and one number for each step.")
         if x is not None and not (lags or trend):
-            rows = DPMixture.given(self.origin, x)
-            own = self._with(component=rows.component, covariates=rows.covariates)
+            rows = DPMixture.given(self.origin, x := split_times(x, "x")[0])
+            names = self._names(0) or column_names(x)
+            own = self._with(component=rows.component, covariates=rows.covariates, names=names)
             return own._with(_event_shape=rows.event_shape).expand((len(rows.covariates),))
 
-        x, design = None if x is None else as_covariates(x), Design(int(lags), bool(trend))
-        start = self._start(start)
+        design, start = Design(int(lags), bool(trend)), self._start(start)
+        names = self._names(design.lags * start.size + design.trend)
+        x, own_names = (None, None) if x is None else named_covariates(x, names)
+        first_step = as_parameter(namespace(first_step).ravel(first_step), "first_step")
         first = design.covariates(
             start.reshape(1, -1), np.zeros(1, int), None if x is None else x[:1], start.reshape(-1)
         )
@@ -146,8 +154,14 @@ class HDPHMM(MarkovMixture, DPMixture):
             )
         own = self._with(component=component, covariates=x, design=design, start=start)
         own = own._with(_event_shape=component.event_shape, ages=ages)
+        own = own._with(first_step=first_step, names=names or own_names)
         own = own if ages is None else own.expand((len(ages),))
         return own if x is None else own.expand((len(x),))
+
+    def _names(self, own: int) -> tuple[Any, ...] | None:
+        """The family's names for the covariates after the series' ``own``, if it has any."""
+        columns = getattr(getattr(self.family, "inputs", None), "columns", None)
+        return columns[own:] or None if columns else None
 
     def _start(self, start: Any) -> Array:
         if start is not None:

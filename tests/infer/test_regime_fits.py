@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro import handlers
 from numpyro.infer import Predictive
@@ -49,6 +50,20 @@ def test_three_regressions_give_their_coefficients_and_transitions():
     with pytest.raises(ValueError, match="pass `x`"):
         found.forecast(2)
     np.testing.assert_allclose(found.forecast(2, [0.0, 1.0]).mean, -1, atol=0.15)
+
+
+def test_covariates_beside_a_trend_are_matched_by_name():
+    rain, y = series.regressions()
+    x = pd.DataFrame({"step": np.arange(400), "rain": rain, "wind": np.cos(np.arange(400))})
+    family = families.LinearRegression.from_data(x, y)
+    model = chain_of(family, lambda hmm, x, step=0: hmm.given(x, trend=True, first_step=step))
+    post = fit(model, y, x[["rain", "wind"]])
+    later = post.on(y[200:], x[["wind", "rain"]][200:], 200)["hmm"]
+    np.testing.assert_allclose(later.fitted[5:], post["hmm"].fitted[205:], atol=1e-6)
+    with pytest.raises(ValueError, match=r"lacks the columns \['wind'\]"):
+        post.on(y, x[["rain", "step"]])
+    with pytest.raises(ValueError, match="`first_step` has 2 entries"):
+        post.on(y, x, [0, 1])["hmm"].labels  # noqa: B018
 
 
 def test_the_predictive_density_integrates_to_one():

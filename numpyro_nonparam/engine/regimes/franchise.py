@@ -8,7 +8,7 @@ rows among them. If every label lies among those components, the whole path is r
 posterior within them; and otherwise it stays. That is an exact Gibbs step, which truncates nothing.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +79,20 @@ class Franchise(NamedTuple):
         labels = sample_backward(keys[0], filtered, transitions, self.starts)
         return labels, self._draw_tables(keys[1], labels, weights), evidence.sum()
 
+    def relabel(
+        self, key: Array, leading: Leading, log_likelihoods: Array, old: Any, size: int
+    ) -> tuple[Any, tuple[Array, Array], Array]:
+        """
+        :param old: the labels and tables, which are returned anew if the path could be drawn.
+        :return: also the sticks and the rows of a model with ``size`` states, and the steps' log
+            evidence given the parameters.
+        """
+        keys = jax.random.split(key)
+        log_rows = self.draw_rows(keys[0], old[0], leading)
+        *new, evidence = self.draw_path(keys[1], leading, log_rows, log_likelihoods)
+        sites = leading.sticks(size).astype(float), _reported_rows(log_rows, size)
+        return if_held(leading, old[1], tuple(new), old), sites, evidence
+
     def _draw_tables(self, key: Array, labels: Array, weights: Array) -> Tables:
         """The i-th move of a kind opens a table with chance a / (a + i), as in any restaurant."""
         size, own, total = self.capacity, self.concentrations, int(np.sum(~self.starts))
@@ -95,14 +109,15 @@ class Franchise(NamedTuple):
         return Tables(draws, *totals)
 
 
-def holds_all(leading: Leading, tables: Tables) -> Array:
-    """Whether every state in use is among the leading components."""
-    return (
-        tables.draws.at[leading.sources].get(mode="fill", fill_value=0).sum() == tables.draws.sum()
+def if_held(leading: Leading, tables: Tables, new: Any, old: Any) -> Any:
+    """``new`` if every state in use is among the leading components, and otherwise ``old``."""
+    held = tables.draws.at[leading.sources].get(mode="fill", fill_value=0).sum()
+    return jax.tree.map(
+        lambda a, b: jnp.where(held == tables.draws.sum(), a, b).astype(b.dtype), new, old
     )
 
 
-def reported_rows(log_rows: Array, size: int) -> Array:
+def _reported_rows(log_rows: Array, size: int) -> Array:
     """The site of a model with ``size`` states, of which the last takes all that is left."""
     rest = logsumexp(log_rows[:size, size - 1 :], axis=1)
     return pack_rows(jnp.column_stack([log_rows[:size, : size - 1], rest]))

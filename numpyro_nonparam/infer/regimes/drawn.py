@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_nonparam.infer.tracing import Run
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, take
 from numpyro_nonparam.processes.chain import Components, Reading, emit
 from numpyro_nonparam.processes.conditional import RowMixture
@@ -41,8 +42,8 @@ class Drawn:
     def of_model(cls, name: str, run: Callable[[Any], Run], draws: Any, slots: np.ndarray) -> Self:
         return cls(lambda draw: run(draw).processes[name].components, draws, slots)
 
-    def _compiled(self, function: Callable[..., Array]) -> Callable[..., np.ndarray]:
-        compiled = jax.jit(function)
+    def _compiled(self, function: Callable[..., Array], calls: int = 1) -> Callable[..., Any]:
+        compiled = programs.jit(function, calls)
 
         def call(*arguments: Any) -> np.ndarray:
             with jax.enable_x64() if self.is_exact else nullcontext():
@@ -56,14 +57,13 @@ class Drawn:
     def log_likelihoods(self, reading: Reading) -> Callable[[], Iterator[np.ndarray]]:
         """Gives, draw by draw, each step's under every component: ``(components, steps)``."""
 
-        @self._compiled
         def score(draw: Any, covariates: Array) -> Array:
             fn = self.build(draw)(covariates)
             rows = RowMixture(np.zeros(fn.batch_shape[-1]), fn, validate_args=False)
             terms = rows.component_log_probs(np.array(reading.values)).T
             return jnp.where(reading.scored, jnp.where(terms > -1e25, terms, -1e25), 0)
 
-        return partial(self._each, score, reading.covariates)
+        return partial(self._each, self._compiled(score, len(self.slots)), reading.covariates)
 
     def fitted(self, reading: Reading, probs: np.ndarray) -> np.ndarray:
         def mean(draws: Any, slots: Array, covariates: Array, probs: Array) -> Array:

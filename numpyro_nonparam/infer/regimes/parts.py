@@ -10,13 +10,12 @@ import numpy as np
 from jax import lax
 
 from numpyro_nonparam.allocations.chain import Chain, Concentrations
-from numpyro_nonparam.engine.gibbs.collapsed import Collapsed, natural_at, of_leading
-from numpyro_nonparam.engine.gibbs.precision import in_float64
-from numpyro_nonparam.engine.gibbs.restaurant import Leading, count
-from numpyro_nonparam.engine.progress import Stopping
-from numpyro_nonparam.engine.regimes.design import guess_labels
-from numpyro_nonparam.engine.regimes.franchise import Franchise, Tables, holds_all, reported_rows
-from numpyro_nonparam.engine.regimes.search import fit_chain
+from numpyro_nonparam.engine.gibbs.precision import exactly
+from numpyro_nonparam.engine.gibbs.restaurant import count
+from numpyro_nonparam.engine.regimes.franchise import Franchise, Tables, if_held
+from numpyro_nonparam.engine.regimes.search import QUICK, fit_chain
+from numpyro_nonparam.engine.regimes.sweep import Layout, sweep
+from numpyro_nonparam.engine.regimes.trials import guess_labels
 from numpyro_nonparam.families.student_t import HeavyTails
 from numpyro_nonparam.infer.gibbs.explicit import ExplicitPart
 from numpyro_nonparam.infer.gibbs.mixture import MixturePart
@@ -25,8 +24,8 @@ from numpyro_nonparam.infer.gibbs.part import Draw, Options, Part, PartState, Ph
 from numpyro_nonparam.infer.regimes.sampled import condense, regimes_from_draws
 from numpyro_nonparam.infer.regimes.sites import ChainSites
 from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array
-from numpyro_nonparam.ops.gamma import log_gamma_draws
 from numpyro_nonparam.ops.memory import refuse_large
 
 # Free atoms start at zero, and take this many steps towards their steps before any label may move.
@@ -68,7 +67,8 @@ class ChainPart(MixturePart):
         return Concentrations(*(jnp.asarray(value, float) for value in own))
 
     def prepare(self, shared: Shared, concentration: float, discount: float) -> None:
-        self.typical = Concentrations(*map(float, jax.jit(self._concentrations)(shared)))
+        typical = programs.jit(self._concentrations, calls=1)(shared)
+        self.typical = Concentrations(*map(float, typical))
         super().prepare(shared, concentration, discount)
 
     def _start(self, parameters: Any) -> PartState:
@@ -84,20 +84,6 @@ class ChainPart(MixturePart):
     def _log_chain(self, evaluation: Evaluation, state: PartState) -> Array:
         franchise = self._franchise(evaluation.run.processes[self.name].concentrations)
         return franchise.log_prob(state.labels, state.parameters[0])
-
-    def _relabel(
-        self, key: Array, franchise: Franchise, leading: Leading, log_likelihoods: Array, old: Any
-    ) -> tuple[Any, Values, Array]:
-        """
-        :param old: the labels and tables, which are returned anew if the path could be drawn.
-        :return: also the chain's own sites, and the steps' log evidence given the parameters.
-        """
-        keys = jax.random.split(key)
-        log_rows = franchise.draw_rows(keys[0], old[0], leading)
-        *new, evidence = franchise.draw_path(keys[1], leading, log_rows, log_likelihoods)
-        sites = {self.sticks: leading.sticks(self.size).astype(float)}
-        sites[self.chain.rows] = reported_rows(log_rows, self.size)
-        return _choose(holds_all(leading, old[1]), tuple(new), old), sites, evidence
 
     @abstractmethod
     def _sweep(self, key: Array, shared: Shared, state: PartState, phase: Phase) -> Any:
@@ -125,11 +111,10 @@ class ConjugatePart(ChainPart):
         super().__init__(chain, options)
         self.latents += chain.hyper.values()
         self.sites |= set(self.latents)
-        self._exact = in_float64(self._sweep_exactly)
 
     def _quick_fit(self, concentration: float, discount: float) -> tuple[np.ndarray, int]:
         steps, rng = self.chain.steps, np.random.default_rng(0)
-        state = fit_chain(rng, steps, Chain(self.typical), Stopping(1e-4, 200)).state
+        state = fit_chain(rng, steps, Chain(self.typical), QUICK).state
         shape = state.statistics.shape[1], len(steps)
         refuse_large(f"The statistics of {self.name!r}", shape, 24, "Use StickVI.")
         self.hyper = state.hyper
@@ -143,45 +128,15 @@ class ConjugatePart(ChainPart):
         return self._log_chain(evaluation, state)
 
     def _sweep(self, key: Array, shared: Shared, state: PartState, phase: Phase) -> Any:
-        return self._exact(key, self._concentrations(shared), state.labels, *state.parameters)
-
-    def _sweep_exactly(
-        self, key: Array, concentrations: Concentrations, labels: Array, tables: Tables, own: Any
-    ) -> Any:
-        steps, (hyper, precisions), keys = self.chain.steps, own, jax.random.split(key, 5)
-        # Copies, because JAX remembers an array's conversion even when the float width changes.
-        family = jax.tree.map(lambda leaf: jnp.asarray(np.array(leaf)), steps.family)
-        x = lax.optimization_barrier(jnp.asarray(np.array(steps.x)))
-        features = weighted = family.features(x)
-        if precisions is not None:
-            weighted = jnp.vstack([features[:1], features[1:] * precisions])
-        statistics = jax.ops.segment_sum((weighted * steps.kept).T, labels, self.capacity)
-
-        moves, franchise = (
-            Collapsed(family, x, family.features, self.capacity),
-            self._franchise(concentrations),
+        steps, own = self.chain.steps, self._concentrations(shared)
+        layout = Layout(self.capacity, self.size, tuple(np.flatnonzero(steps.starts).tolist()))
+        data = exactly((steps.family, steps.x, steps.kept, steps.log_bases.sum()))
+        path, parameters, values, evidence = sweep(
+            key, layout, data, own, (state.labels, state.parameters[0]), state.parameters[1]
         )
-        hyper = moves.update_hyper(keys[0], hyper, statistics)
-        leading = franchise.restaurant.leading(keys[1], tables.draws, self.capacity)
-
-        def draw(own: tuple[Array, Array]) -> tuple[Array, Array]:
-            atom = moves.draw_atoms(own[0], hyper, own[1][None])
-            return atom[0], natural_at(family, hyper, own[1][None], atom)[0]
-
-        # One at a time: large batches of factorisations, run side by side, stall XLA on few cores.
-        each = jax.random.split(keys[2], self.capacity), of_leading(statistics, leading)
-        atoms, natural = lax.map(draw, each)
-        terms = family.scorer(x)(natural)[0]
-        terms = jnp.where(steps.kept, jnp.where(jnp.isnan(terms), -jnp.inf, terms), 0)
-        path, sites, evidence = self._relabel(keys[3], franchise, leading, terms, (labels, tables))
-        if precisions is not None:
-            distances = jnp.maximum(-2 * (natural[path[0], 1:] * features[1:].T).sum(axis=1), 0)
-            shapes = np.full(self.rows, (family.tails + family.size) / 2, np.float32)
-            drawn = 2 * jnp.exp(log_gamma_draws(keys[4], shapes)) / (family.tails + distances)
-            precisions = _choose(holds_all(leading, tables), drawn, precisions)
-        sites |= {site: hyper[key] for key, site in self.chain.hyper.items()}
-        sites[self.chain.atoms] = atoms[: self.size]
-        return path, (hyper, precisions), sites, evidence + steps.log_bases.sum()
+        sites = dict(zip((self.sticks, self.chain.rows, self.chain.atoms), values, strict=True))
+        sites |= {site: parameters[0][key] for key, site in self.chain.hyper.items()}
+        return path, parameters, sites, evidence
 
 
 class FreePart(ChainPart, ExplicitPart):
@@ -209,10 +164,8 @@ class FreePart(ChainPart, ExplicitPart):
     def _sweep(self, key: Array, shared: Shared, state: PartState, phase: Phase) -> Any:
         keys, (tables, atoms) = jax.random.split(key, 4), state.parameters
         fresh = self.fresh(keys[0], shared, 2 * self.capacity)
-        moves, franchise = (
-            self.moves(shared, fresh[self.capacity :]),
-            self._franchise(self._concentrations(shared)),
-        )
+        moves = self.moves(shared, fresh[self.capacity :])
+        franchise = self._franchise(self._concentrations(shared))
 
         def update(index: Array, atoms: Array) -> Array:
             return moves.update_atoms(jax.random.fold_in(keys[1], index), atoms, state.labels)
@@ -221,11 +174,7 @@ class FreePart(ChainPart, ExplicitPart):
         leading = franchise.restaurant.leading(keys[2], tables.draws, self.capacity)
         drawn = jnp.vstack([atoms, fresh[: self.capacity]])[leading.sources]
         terms, old = self._matrix(shared, drawn), (state.labels, tables)
-        path, sites, evidence = self._relabel(keys[3], franchise, leading, terms, old)
+        path, own, evidence = franchise.relabel(keys[3], leading, terms, old, self.size)
+        sites = dict(zip((self.sticks, self.chain.rows), own, strict=True))
         values = jax.vmap(lambda atom: self._constrain(shared, atom))(drawn[: self.size])
-        atoms = _choose(holds_all(leading, tables), drawn, atoms)
-        return path, atoms, sites | self._stacked(values), evidence
-
-
-def _choose(flag: Array, first: Any, second: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(flag, a, b).astype(b.dtype), first, second)
+        return path, if_held(leading, tables, drawn, atoms), sites | self._stacked(values), evidence

@@ -17,12 +17,15 @@ from numpyro_nonparam.infer.regimes.sites import ChainSites
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run
 from numpyro_nonparam.infer.uses import fingerprint, refuse_changed_units
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.smoothing import Smoothed
 from numpyro_nonparam.posterior.regimes import Regimes
 
 # A summary reads as many draws as it would of a series at least this long.
 _SHORTEST = 4096
 _LEAST_STEPS = 5
+# Copies of a regime come and go. One is listed only if at most this share of the draws lack it.
+_DOUBT = 0.2
 
 
 class _Scores(Scores):
@@ -74,15 +77,16 @@ class _Scores(Scores):
     def _draw_atoms(self) -> dict[str, np.ndarray]:
         """Each regime takes, from each draw, the state that holds most of its steps."""
         terms, slots = ProcessTerms(self.sites.structure, self.sites.name), self.drawn.slots
-        values = jax.jit(jax.vmap(lambda draw: terms.atoms(self._run(draw))))(self.arrays["draws"])
+        atoms = programs.jit(jax.vmap(lambda draw: terms.atoms(self._run(draw))), calls=1)
+        values = atoms(self.arrays["draws"])
         every = np.arange(len(slots))[:, None]
         return {name: np.asarray(own, float)[every, slots] for name, own in values.items()}
 
 
 def condense(structure: Structure, name: str, samples: Values) -> dict[str, Any]:
     """
-    The regimes are the states of one draw: of those with the commonest number of states that are
-    not tiny, the one that fits best. Every other draw's states join the regime that they overlap
+    The regimes are the states of one draw: of those with as many states that are not tiny as most
+    draws reach, the one that fits best. Every other draw's states join the regime that they overlap
     most.
     """
     sites = ChainSites(structure, name)
@@ -101,7 +105,7 @@ def condense(structure: Structure, name: str, samples: Values) -> dict[str, Any]
         fit = found.log_evidence.sum()
         if len(large) not in best or fit > best[len(large)][0]:
             best[len(large)] = fit, found.probs[large] * scored
-    reference = best[int(np.bincount(sizes).argmax())][1]
+    reference = best[int(np.quantile(sizes, _DOUBT, method="lower"))][1]
 
     overlaps, transitions = [], 0.0
     for found, own in zip(scores.passes(), arrays["transitions"], strict=True):

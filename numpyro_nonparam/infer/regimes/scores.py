@@ -10,12 +10,12 @@ import numpy as np
 
 from numpyro_nonparam.engine.passes import Rows
 from numpyro_nonparam.engine.threads import serial_blas, spread
-from numpyro_nonparam.families.base import Parameters
+from numpyro_nonparam.families.base import Incomplete, Parameters
 from numpyro_nonparam.infer.regimes.drawn import Drawn
 from numpyro_nonparam.infer.regimes.sites import ChainSites
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import take
-from numpyro_nonparam.ops.inputs import as_covariates, select_columns
-from numpyro_nonparam.ops.sequences import Design, ages_along
+from numpyro_nonparam.ops.sequences import Design, ages_along, named_covariates
 from numpyro_nonparam.ops.series import Series, fill_forward
 from numpyro_nonparam.ops.smoothing import Smoothed, smooth
 from numpyro_nonparam.posterior.estimates import atom_draws
@@ -69,7 +69,10 @@ class Scores(ABC):
         reading = self.sites.reading
         design = self.sites.chains[0].mixture.design or Design()
         known = design.has_past(reading.table, reading.positions)
-        return np.where(known, self.drawn.fitted(reading, self._smoothed[0]), np.nan)
+        return np.where(known, self._means(), np.nan)
+
+    def _means(self) -> np.ndarray:
+        return self.drawn.fitted(self.sites.reading, self._smoothed[0])
 
     def smoothed(self) -> tuple[np.ndarray, np.ndarray]:
         return self._smoothed
@@ -92,17 +95,16 @@ class Scores(ABC):
     def emit(self, seed: int, steps: slice, paths: np.ndarray, x: Any) -> np.ndarray:
         chain, reading, count = self.sites.chains[0].mixture, self.sites.reading, paths.shape[1]
         x, past = self._future(chain, x, count), np.zeros((0, *chain.event_shape))
-        if chain.design is not None:
-            x = chain.design.outside(steps.stop - steps.start + np.arange(count), x)
-            before = np.tile(np.ravel(chain.start), (chain.design.lags, 1))
-            table = fill_forward(np.vstack([before, reading.table[steps]]))
-            past = table[::-1][: len(before)].reshape(len(before), *chain.event_shape)
-        if chain.ages is None:
+        if chain.design is None:
             return self.drawn.emit(seed, paths, x, past)
-        last = steps.stop - 1
-        is_new = np.diff(paths, prepend=self._smoothed[0][last].argmax()) != 0
-        age = reading.covariates[last, past.size] + 1
-        ages = ages_along(is_new) + age * (is_new.cumsum(axis=1) == 0)
+        before, last = np.tile(np.ravel(chain.start), (chain.design.lags, 1)), steps.stop - 1
+        table = fill_forward(np.vstack([before, reading.table[steps]]))
+        past = table[::-1][: len(before)].reshape(len(before), *chain.event_shape)
+        age = reading.covariates[last, past.size] + 1 if chain.design.trend else 0
+        x, ages = chain.design.outside(age + np.arange(count), x), None
+        if chain.ages is not None:
+            is_new = np.diff(paths, prepend=self._smoothed[0][last].argmax()) != 0
+            ages = ages_along(is_new) + age * (is_new.cumsum(axis=1) == 0)
         return self.drawn.emit(seed, paths, x, past, ages)
 
     def _future(self, chain: Any, x: Any, count: int) -> Any:
@@ -113,11 +115,9 @@ class Scores(ABC):
         if x is None:
             return None
         known, family = np.asarray(chain.covariates), chain.family
+        x = named_covariates(x, chain.names)[0]
         if family is not None and chain.design is None:
             x = family.check_covariates(x)
-        else:
-            names = family and family.inputs.columns
-            x = as_covariates(select_columns(x, names and names[-known[0].size :], "x"))
         if len(x) != count or x[0].size != known[0].size:
             raise ValueError(f"`x` has shape {x.shape}, and must have {(count, *known.shape[1:])}.")
         return x.reshape(count, *known.shape[1:]).astype(known.dtype)
@@ -178,6 +178,19 @@ class ConjugateScores(MeanChain):
         )
         return np.hstack(parts)
 
+    def _means(self) -> np.ndarray:
+        """A real value's mean is what would be imputed to it, which needs no draws."""
+        family, reading = self.sites.family, self.sites.reading
+        if not family.is_real:
+            return super()._means()
+
+        def impute(own: slice) -> np.ndarray:
+            x = None if reading.covariates is None else reading.covariates[own]
+            rows = Incomplete(np.nan * reading.values[own], x, self._smoothed[0][own].T)
+            return family.impute(self.posteriors, rows, None)
+
+        return np.vstack(list(map(impute, self.sites.steps.blocks)))
+
     def atoms(self) -> dict[str, np.ndarray]:
         return self.sites.family.estimate(self.posteriors)
 
@@ -186,12 +199,13 @@ class ConjugateScores(MeanChain):
 
     @cached_property
     def drawn(self) -> Drawn:  # type: ignore[override]
+        # Copies, because JAX remembers an array's conversion even when the float width changes.
         with jax.enable_x64():
-            atoms = _draw(*jax.tree.map(np.array, (self.sites.family, self.posteriors)))
+            arrays = jax.tree.map(np.array, (self.sites.family, self.posteriors))
+            atoms = programs.jit(_draw, calls=1)(*arrays)
         slots = np.tile(np.arange(atoms.shape[1]), (_DRAWS, 1))
         return Drawn.of_family(self.sites.family, atoms, slots)
 
 
-@jax.jit
 def _draw(family: Any, posteriors: Parameters) -> Any:
     return family.atoms(posteriors).sample(jax.random.key(0), (_DRAWS,))

@@ -10,7 +10,7 @@ import numpy as np
 
 from numpyro_nonparam.allocations.chain import Chain
 from numpyro_nonparam.engine.regimes.ascent import label
-from numpyro_nonparam.engine.regimes.design import guess_labels
+from numpyro_nonparam.engine.regimes.trials import guess_labels
 from numpyro_nonparam.engine.slot_start import Guess
 from numpyro_nonparam.engine.slots import Labels
 from numpyro_nonparam.infer.factors import Factor, Fitted
@@ -23,6 +23,7 @@ from numpyro_nonparam.infer.regimes.transitions import Transitions
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run
 from numpyro_nonparam.infer.uses import Use
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array
 
 
@@ -35,6 +36,7 @@ class ChainTerms(ProcessTerms):
         super().__init__(structure, name)
         self.own = ChainSites(structure, name)
         self.transitions, self.sticks = Transitions(self.own), None
+        self.picks_rows = False
         if structure.has_latent_data(self.sites):
             self.own.refuse("The series is itself latent (NUTS allows for that)")
 
@@ -116,7 +118,6 @@ class _Scores(MeanChain):
         return self._averages[1]
 
     def _draw_atoms(self) -> dict[str, np.ndarray]:
-        draws = jax.jit(jax.vmap(lambda vector: self.terms.atoms(self.run(vector))))(
-            self.drawn.draws
-        )
+        atoms = programs.jit(jax.vmap(lambda vector: self.terms.atoms(self.run(vector))), calls=1)
+        draws = atoms(self.drawn.draws)
         return {name: np.asarray(value, float)[:, self.order] for name, value in draws.items()}
