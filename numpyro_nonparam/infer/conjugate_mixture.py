@@ -102,8 +102,7 @@ class ConjugateMixture(Block):
 
     @cached_property
     def _family(self) -> Any:
-        family = self.structure.constant(lambda run: run.processes[self.name].family)
-        return jax.tree.map(lambda array: np.asarray(array, float), family)
+        return self.structure.family(self.name)
 
     @cached_property
     def _rows(self) -> Rows:
