@@ -40,20 +40,6 @@ class Progress:
         return len(self.bounds) >= self.stopping.max_steps
 
 
-def are_clusters(counts: np.ndarray, merge_gain: Callable[[int], float]) -> np.ndarray:
-    """
-    Which components to report. A Dirichlet process always expects a few stray rows to be on their
-    own, so one of under five rows must beat merging by odds of 100 to 1.
-
-    :param merge_gain: the change in the bound from a component's best merge.
-    """
-    listed = counts >= 5
-    listed[counts.argmax()] = True
-    for component in np.flatnonzero(~listed & (counts >= 0.5)).tolist():
-        listed[component] = merge_gain(component) < -LISTING_ODDS
-    return listed
-
-
 def listed_clusters(
     counts: np.ndarray, merge_gain: Callable[[int, list[int]], float]
 ) -> np.ndarray:
