@@ -1,6 +1,7 @@
 """The sampler of latent features, against enumeration."""
 
 from collections import Counter
+from functools import cache
 from itertools import combinations_with_replacement, product
 
 import jax
@@ -22,6 +23,7 @@ SEEN = np.array([[True, True], [True, False], [True, True]])
 NOISE, MEAN, SCALE, CONCENTRATION, CAPACITY = np.array([0.6, 0.9]), 0.3, 1.1, 0.5, 8
 
 
+@cache
 def enumerated():
     """Every matrix of up to ``CAPACITY`` features, padded with zeros, and its chance."""
     patterns, matrices, scores = list(product([0, 1], repeat=3))[1:], [], []
@@ -56,8 +58,8 @@ def loading_scores(z):
     return mean, np.linalg.cholesky(precision)
 
 
-@pytest.mark.parametrize("moves_rows", [True, False])
-def test_each_move_alone(moves_rows):
+@pytest.mark.parametrize("kind", ["rows", "loadings", "basis"])
+def test_each_move_alone(kind):
     rng, (matrices, chances), chains = np.random.default_rng(0), enumerated(), 20_000
     z = matrices[rng.choice(len(chances), chains, p=chances)]
     z = np.take_along_axis(z, rng.random((chains, 1, CAPACITY)).argsort(), axis=2)
@@ -67,15 +69,19 @@ def test_each_move_alone(moves_rows):
     buffet = LinearBuffet(*map(jax.numpy.asarray, parts))
 
     def move(state, key):
-        if moves_rows:
-            return buffet.update_rows(key, *state), None
+        if kind != "loadings":
+            return (buffet.update_rows if kind == "rows" else buffet.change_basis)(
+                key, *state
+            ), None
         return (state[0], buffet.update_loadings(key, state[0])), None
 
     run = jax.jit(jax.vmap(lambda keys, *state: lax.scan(move, state, keys)[0]))
     ends, moved = jax.device_get(
         run(jax.random.split(jax.random.key(0), (chains, 3)), z > 0, loadings)
     )
-    assert (moved != loadings.astype(np.float32)).any(axis=(1, 2)).mean() > 0.5
+    assert (moved != loadings.astype(np.float32)).any(axis=(1, 2)).mean() > (
+        0.1 if kind == "basis" else 0.5
+    )
     assert_mean(statistics(ends), chances @ statistics(matrices))
     mean, root = loading_scores(1.0 * ends)
     scores = (root.mT @ (moved.mT[..., None] - mean))[..., 0].mT[ends.any(axis=1)]
@@ -103,6 +109,33 @@ def test_the_kernel():
     assert_mean(
         Predictive(small_model, samples)(jax.random.key(1), None)["z"][:, 0].sum(1), features
     )
+
+
+def test_under_low_noise_a_feature_and_its_complement_get_their_shares():
+    rng, is_on = np.random.default_rng(0), np.arange(40) < 15
+    y = rng.normal(np.where(is_on[:, None], [3.0, -2.0], [0.5, 1.0]), 0.01)
+
+    def model(y):
+        ibp = IBP("features", concentration=0.01)
+        with ibp.plate:
+            loadings = numpyro.sample("loadings", dist.Normal(np.zeros(2), 3.0).to_event(1))
+        intercept = numpyro.sample("intercept", dist.Normal(np.zeros(2), 3.0).to_event(1))
+        with numpyro.plate("rows", len(y)):
+            mean = intercept + numpyro.sample("z", ibp) @ loadings
+            numpyro.sample("y", dist.Normal(mean, 0.01).to_event(1), obs=y)
+
+    def log_mass(z):
+        covariance = 9 * (1 + np.outer(z, z)) + 1e-4 * np.eye(len(z))
+        evidence = scipy.stats.multivariate_normal(cov=covariance).logpdf(y.T).sum()
+        return evidence + scipy.special.betaln(z.sum(), len(z) - z.sum() + 1)
+
+    mcmc = sample(model, y, draws=1000)
+    share = scipy.special.expit(log_mass(1.0 * is_on) - log_mass(1.0 * ~is_on))
+    assert 0.6 < share < 0.9
+    assert_mean(mcmc.get_samples()["features/counts"].max(axis=1) == 15, share)
+    features = Posterior.from_mcmc(mcmc, y)["features"]
+    np.testing.assert_allclose(features.loadings, [[2.5, -3.0]], atol=0.02)
+    np.testing.assert_array_equal(features.probs[:, 0] > 0.5, is_on)
 
 
 def test_other_likelihoods_are_refused():

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 r"""
 The moves of the linear-Gaussian feature model, :math:`y_{nd} \sim N(z_n^\top a_d, \sigma_d^2)` with
-:math:`a_{kd} \sim N(m_d, s_d^2)`, under the Indian buffet process.
+:math:`a_{kd} \sim N(m_d, s_d^2)`, under the Indian buffet process. An intercept is a feature that
+every row has, with a normal prior of its own.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +18,16 @@ from jax.scipy.stats import norm
 from numpyro_nonparam.engine.gibbs.restaurant import pick, uniforms
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.gamma import log_gamma_draws
+
+
+class Intercept(NamedTuple):
+    """The prior of each column's intercept."""
+
+    mean: Array
+    scale: Array
+
+    def log_prob(self, value: Array) -> Array:
+        return norm.logpdf(value, *self).sum()
 
 
 class LinearBuffet(NamedTuple):
@@ -44,9 +55,14 @@ class LinearBuffet(NamedTuple):
 
     def log_patterns(self, counts: Array) -> Array:
         """Those other terms, for features in no particular order."""
-        rows, sizes = len(self.values), jnp.maximum(counts, 1.0)
-        each = gammaln(sizes) + gammaln(rows + 1 - sizes) - gammaln(rows + 1.0)
-        return jnp.where(counts > 0, each, 0).sum() - gammaln(1.0 + (counts > 0).sum())
+        each = jnp.where(counts > 0, self._log_pattern(counts), 0)
+        return each.sum() - gammaln(1.0 + (counts > 0).sum())
+
+    def _log_pattern(self, counts: Array) -> Array:
+        """The rate at which the prior gives a feature to just these many given rows."""
+        rows = len(self.values)
+        each = gammaln(1.0 * counts) + gammaln(rows + 1.0 - counts) - gammaln(rows + 1.0)
+        return jnp.where(counts > 0, each, -jnp.inf)
 
     def log_likelihood(self, z: Array, loadings: Array) -> Array:
         means = jnp.matmul(z, loadings, precision="highest")
@@ -104,19 +120,79 @@ class LinearBuffet(NamedTuple):
         return z, loadings
 
     @jax.default_matmul_precision("highest")
-    def update_loadings(self, key: Array, z: Array) -> Array:
-        """Each column's loadings from their normal posterior. It should run in float64."""
-        z, weights = z.astype(self.values.dtype), self.seen * (self.scale / self.noise) ** 2
-        residuals = (self.values - z.sum(axis=1, keepdims=True) * self.mean) / self.scale
+    def update_loadings(self, key: Array, z: Array, intercept: Intercept | None = None) -> Array:
+        """
+        Each column's loadings from their normal posterior. It should run in float64.
+
+        :param intercept: if given, ``values`` still hold it, and it is drawn as a last loading.
+        """
+        z = z.astype(self.values.dtype)
+        mean, scale = (jnp.tile(own, (z.shape[1], 1)) for own in (self.mean, self.scale))
+        if intercept is not None:
+            z = jnp.pad(z, ((0, 0), (0, 1)), constant_values=1)
+            mean, scale = jnp.vstack([mean, intercept.mean]), jnp.vstack([scale, intercept.scale])
 
         def draw(column: Any) -> Array:
-            weights, residuals, normals = column
-            root = jnp.linalg.cholesky(jnp.eye(z.shape[1]) + (z.T * weights) @ z)
-            white = solve_triangular(root, (weights * residuals) @ z, lower=True)
+            weights, residuals, scale, normals = column
+            root = jnp.linalg.cholesky(
+                jnp.eye(len(scale)) + (z.T * weights) @ z * jnp.outer(scale, scale)
+            )
+            white = solve_triangular(root, (weights * residuals) @ z * scale, lower=True)
             return solve_triangular(root.T, white + normals)
 
-        normals = ndtri(uniforms(key, len(self.mean), z.shape[1]))
-        return self.mean + self.scale * lax.map(draw, (weights.T, residuals.T, normals)).T
+        weights, residuals = self.seen / self.noise**2, self.values - z @ mean
+        columns = weights.T, residuals.T, scale.T, ndtri(uniforms(key, *mean.T.shape))
+        return mean + scale * lax.map(draw, columns).T
+
+    def change_basis(
+        self, key: Array, z: Array, loadings: Array, intercept: Intercept | None = None
+    ) -> tuple[Array, Array]:
+        r"""
+        Metropolis moves between features that give every row the same mean. Under low noise these
+        are modes that no single flip can pass between.
+
+        Feature :math:`j` becomes its exclusive-or with :math:`k`, if their rows are disjoint or
+        nested. Then :math:`a_k` becomes :math:`a_k - a_j` or :math:`a_k + a_j`, and :math:`a_j`
+        changes sign if :math:`j` is within :math:`k`. With the intercept as :math:`k`, that is the
+        complement. Each move is its own inverse, so only the prior judges it.
+
+        :param loadings: with the intercept last, if there is one.
+        """
+        capacity, has_intercept = z.shape[1], intercept is not None
+        z, uniform = (
+            jnp.pad(z.T, ((0, has_intercept), (0, 0)), constant_values=1),
+            uniforms(key, 3, capacity),
+        )
+        # Slots in use stay in use, so the choice among them does not depend on the move.
+        is_used = z.any(axis=1)[:capacity]
+        others = pick(jnp.where(is_used, 0, -jnp.inf)[:, None], uniform[0])
+        others = jnp.where(has_intercept & (uniform[1] < 0.5), capacity, others)
+
+        def log_prior(feature: Array, own: Array, other: Array, k: Array) -> Array:
+            terms = norm.logpdf(jnp.stack([own, other]), self.mean, self.scale).sum(axis=1)
+            if intercept is not None:
+                terms = terms.at[1].set(
+                    jnp.where(k == capacity, intercept.log_prob(other), terms[1])
+                )
+            return self._log_pattern(feature.sum()) + terms.sum()
+
+        def move(state: Any, proposal: Any) -> Any:
+            (z, loadings), (j, k, threshold) = state, proposal
+            is_within, is_around = ~(z[j] & ~z[k]).any(), ~(z[k] & ~z[j]).any()
+            is_nested, old = is_within | is_around, (z[j], loadings[j], loadings[k])
+            new = (
+                z[j] ^ z[k],
+                jnp.where(is_within, -loadings[j], loadings[j]),
+                loadings[k] + jnp.where(is_nested, loadings[j], -loadings[j]),
+            )
+            is_valid = (is_nested | ~(z[j] & z[k]).any()) & z[j].any()
+            accepts = is_valid & (threshold < log_prior(*new, k) - log_prior(*old, k))
+            feature, own, other = (jnp.where(accepts, *pair) for pair in zip(new, old, strict=True))
+            return (z.at[j].set(feature), loadings.at[j].set(own).at[k].set(other)), None
+
+        proposals = np.arange(capacity), others, jnp.log(uniform[2])
+        z, loadings = lax.scan(move, (z, loadings), proposals)[0]
+        return z[:capacity].T, loadings
 
     def leading(self, key: Array, counts: Array, size: int) -> tuple[Array, Array]:
         r"""
