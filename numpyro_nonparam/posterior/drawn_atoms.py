@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Atoms that are known only through draws."""
 
-from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +9,10 @@ import numpy as np
 class DrawnAtoms:
     """Supplies a summary's atoms from ``_atom_draws``, whose arrays have the draws first."""
 
-    _atom_draws: Mapping[str, np.ndarray]
+    _atom_draws: Any
 
     def atoms(self) -> dict[str, np.ndarray]:
         return {name: draws.mean(axis=0) for name, draws in self._atom_draws.items()}
 
     def atom_draws(self) -> dict[str, np.ndarray]:
-        return dict(self._atom_draws)
+        return self._atom_draws

@@ -1,9 +1,11 @@
 """The kernel's draws against enumeration, and its place in NumPyro."""
 
+import gc
 import os
 import pickle
 import subprocess
 import sys
+import weakref
 
 import jax
 import numpy as np
@@ -15,10 +17,12 @@ import scipy.stats
 from numpyro.infer import MCMC, NUTS, Gibbs, Predictive
 
 from numpyro_nonparam import CRPGibbs, DPMixture, Posterior, families
+from numpyro_nonparam.infer.gibbs import kernel as kernel_module
 from numpyro_nonparam.infer.gibbs.part import Part
+from numpyro_nonparam.ops.triangles import may_wait
 from numpyro_nonparam.processes import Gate
 from numpyro_nonparam.truncation import TruncationWarning
-from tests.helpers import normal_component, observing
+from tests.helpers import compilations, normal_component, observing
 from tests.sampler_helpers import (
     NEAL,
     assert_mean,
@@ -27,6 +31,7 @@ from tests.sampler_helpers import (
     normal_evidence,
     normal_model,
     sample,
+    together,
 )
 
 slow = pytest.mark.slow
@@ -249,6 +254,62 @@ def test_chains_on_several_devices():
     """
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", script], env=env, check=True)
+
+
+@pytest.mark.parametrize("conjugate", [True, False])
+def test_later_runs_share_the_sweep_and_free_the_earlier_ones(conjugate):
+    model = normal_model(conjugate, 0.1)
+    earlier = weakref.ref(sample(model, NEAL, draws=20, warmup=0).sampler)
+    with compilations() as names:
+        sample(model, NEAL[1:] + 0.1, draws=20, warmup=0)
+    assert "jit(eval_jaxpr)" not in names
+    # NumPyro itself remembers the functions of its last eight runs.
+    for cached in numpyro.util.fori_collect, numpyro.infer.mcmc._collect_and_postprocess:
+        cached._cache.clear()
+    gc.collect()
+    assert earlier() is None
+
+
+def test_blocks_of_sweeps_are_the_chain_of_single_steps(monkeypatch):
+    mcmc = MCMC(CRPGibbs(normal_model(False, 0.1)), num_warmup=100, num_samples=50)
+    mcmc.warmup(jax.random.key(0), NEAL)
+    # The new key must void the states that were computed ahead.
+    mcmc.run(jax.random.key(1), NEAL)
+    monkeypatch.setattr(kernel_module, "can_call_back", lambda: False)
+    kernel = CRPGibbs(normal_model(False, 0.1))
+    state = kernel.init(jax.random.key(0), 100, None, (NEAL,), {})
+    step = jax.jit(lambda state: kernel.sample(state, (NEAL,), {}))
+    for index in range(150):
+        state = step(state._replace(rng_key=jax.random.key(1)) if index == 100 else state)
+    np.testing.assert_array_equal(mcmc.last_state.labels["mix"], state.labels["mix"])
+
+
+@pytest.mark.parametrize("conjugate", [True, False])
+def test_chains_start_apart_where_clusters_overlap(conjugate):
+    y = np.random.default_rng(0).normal(np.repeat([-1.0, 1.0], 200), 0.6)
+    kernel, keys = CRPGibbs(normal_model(conjugate, 0.6)), jax.random.split(jax.random.key(0), 4)
+    starts = kernel.init(keys, 10, None, (y,), {}).labels["mix"]
+    assert len(np.unique(together(starts), axis=0)) > 1
+    traced = jax.vmap(lambda key: kernel.init(key, 10, None, (y,), {}).labels["mix"])(keys)
+    np.testing.assert_array_equal(traced, starts)
+
+
+def test_no_sweep_of_a_wide_regression_waits_for_threads():
+    x, y = np.split(np.random.default_rng(0).normal(size=(60, 24)), [20], axis=1)
+    family = families.LinearRegression.from_data(x, y)
+
+    def model(y):
+        mix = DPMixture("mix", family)
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", mix.given(x), obs=y)
+
+    # In float64 the sweep is not exported, so its steps can be seen.
+    with jax.enable_x64():
+        kernel = CRPGibbs(model)
+        kernel.init(jax.random.key(0), 10, None, (y,), {})
+        assert kernel._ahead.sweeps is not None
+    batch = np.tile(np.eye(20), (24, 1, 1))
+    assert may_wait(jax.make_jaxpr(jax.jit(jax.numpy.linalg.cholesky))(batch).jaxpr)
 
 
 def started(model, *args, **options):

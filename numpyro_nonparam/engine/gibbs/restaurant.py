@@ -28,7 +28,7 @@ def pad_rows(rows: np.ndarray, axis: int = 0) -> np.ndarray:
     size, widths = rows.shape[axis], [(0, 0)] * rows.ndim
     steps = 2 if size < 4096 else 16
     # The offset puts round numbers well inside their buckets.
-    widths[axis] = 0, int(np.ceil(1.1 * bucket(int(np.ceil(size / 1.1)), steps))) - size
+    widths[axis] = 0, int(np.ceil(1.1 * bucket(int(np.ceil(max(size / 1.1, 16))), steps))) - size
     return np.pad(rows, widths, "edge")
 
 

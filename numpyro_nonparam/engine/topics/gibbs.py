@@ -1,11 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """
-The Chinese restaurant franchise, sampled by direct assignment.
+The Chinese restaurant franchise, sampled by direct assignment. It should run in float64.
 
 An *item* is what carries a label: a token or a row. Components lie in a fixed number of slots.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +14,8 @@ from jax import lax
 from jax.scipy.special import gammaln
 
 from numpyro_nonparam.allocations.topics import group_sticks
-from numpyro_nonparam.engine.gibbs.collapsed import Collapsed, of_leading
-from numpyro_nonparam.engine.gibbs.precision import in_float64
-from numpyro_nonparam.engine.gibbs.restaurant import Leading, Restaurant, count, uniforms
+from numpyro_nonparam.engine.gibbs.restaurant import Leading, count, uniforms
 from numpyro_nonparam.families.base import Family, Hyper
-from numpyro_nonparam.families.words import Words
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.gamma import log_gamma_draws
 
@@ -148,52 +144,3 @@ class Seating(NamedTuple):
         left = counts.sum(axis=1, keepdims=True) - jnp.cumsum(taken, axis=1)
         shapes = jnp.stack([prior.concentration1 + taken, prior.concentration0 + left])
         return jnp.subtract(*log_gamma_draws(key, shapes))
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Sizes:
-    groups: int
-    capacity: int
-    reported: int
-    """The number of leading components that are drawn."""
-
-
-@in_float64
-def sweep(
-    key: Array, sizes: Sizes, data: Any, concentrations: Any, labels: Array, parameters: Any
-) -> Any:
-    """
-    Draw the shared weights, each item's label, the tables and the family's hyperparameters.
-
-    :param data: the family, the items' values and their groups.
-    :param parameters: the hyperparameters, and each slot's number of tables.
-    :return: the labels and parameters, what is reported of the leading components, and the log
-        density of the labels and the items.
-    """
-    (family, values, groups), (hyper, tables), capacity = data, parameters, sizes.capacity
-    items = (TokenItems if isinstance(family, Words) else RowItems)(family, hyper, values)
-    (top, group), keys = concentrations, jax.random.split(key, 7)
-    seating = Seating(top, group, groups, sizes.groups)
-    labels, weights = seating.assign(keys[0], items, labels, seating.weights(keys[1], tables))
-    tables, counts = seating.tables(keys[2], labels, weights), seating.counts(labels, capacity)
-    statistics = items.statistics(labels, capacity)
-    moves = Collapsed(family, groups[None], family.features, capacity)
-    hyper = moves.update_hyper(keys[3], hyper, statistics)
-    log_density = moves.log_evidence(hyper, statistics) + seating.log_prob(counts, weights)
-
-    leading = Restaurant(top, 0.0).leading(keys[4], tables, sizes.reported)
-    statistics, own = of_leading(statistics, leading), of_leading(counts.T, leading)
-    rounded = lax.reduce_precision(statistics, 8, 23)
-    reported = {
-        "sticks": leading.sticks(sizes.reported),
-        "group_sticks": seating.group_sticks(keys[5], leading, counts),
-        "atoms": moves.draw_atoms(keys[6], hyper, statistics),
-        "counts": own.sum(axis=1),
-        "tables": jnp.append(of_leading(tables, leading), top),
-        "group_concentration": group,
-        "group_counts": own.T,
-        # Two float32s, since one would lose the spread of a tight cluster.
-        "statistics": jnp.stack([rounded, statistics - rounded]),
-    }
-    return labels, (hyper, tables), reported, log_density

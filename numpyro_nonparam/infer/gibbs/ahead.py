@@ -75,7 +75,8 @@ class Ahead:
 
         def run(*arguments: Any) -> CRPState:
             with self._settings():
-                return layout.unflatten(jax.device_get(program(*jax.tree.leaves(arguments))))
+                results = jax.device_get(program(*jax.tree.leaves(arguments)))
+            return jax.tree.unflatten(layout, results)
 
         return run
 

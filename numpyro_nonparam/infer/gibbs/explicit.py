@@ -47,7 +47,7 @@ class Atoms(NamedTuple):
 class ExplicitPart(MixturePart):
     """A sweep is the atoms, split-merge moves, then the rows, in turn or all at once."""
 
-    values: np.ndarray | None = None
+    values: Array = None
     """The rows, padded, if they are fixed and each can be scored alone."""
 
     def prepare(self, shared: Shared, concentration: float, discount: float) -> None:
@@ -94,7 +94,7 @@ class ExplicitPart(MixturePart):
 
         atoms = np.random.default_rng(0).uniform(0.5, 1.5, (self.model_size, self.width))
         pairs = jax.device_get(programs.jit(both_ways, calls=1)(atoms, shared))
-        return all(np.allclose(*pair, 1e-3, 1e-3, True) for pair in pairs)
+        return all(np.allclose(whole, each, 1e-3, 1e-3, True) for whole, each in pairs)
 
     def start(self) -> PartState:
         slots, reported = (np.zeros((size, self.width)) for size in (self.capacity, self.size))

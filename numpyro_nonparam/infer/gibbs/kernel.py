@@ -10,7 +10,6 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax import lax
-from numpyro import util
 from numpyro.infer import MCMC
 from numpyro.infer.gibbs import GIBBS_SITES_KWARG
 from numpyro.infer.mcmc import MCMCKernel
@@ -20,6 +19,7 @@ from numpyro_nonparam.distributions.util import check_size
 from numpyro_nonparam.infer.block import roomy_size
 from numpyro_nonparam.infer.gibbs.ahead import Ahead, can_call_back
 from numpyro_nonparam.infer.gibbs.part import Options
+from numpyro_nonparam.infer.gibbs.release import release_earlier_loops
 from numpyro_nonparam.infer.gibbs.sampler import Sampler
 from numpyro_nonparam.infer.gibbs.state import CRPState, resized
 from numpyro_nonparam.infer.sources import Sampled
@@ -169,7 +169,7 @@ class CRPGibbs(MCMCKernel):
             following = self._sampler.step(self._sampler.inward(state), num_warmup, given)
             return resized(following, state.parts, 0)._replace(ahead=state.ahead)
 
-        _release_earlier_loops()
+        release_earlier_loops()
         self._sample_fn = step
         if is_prng_key(rng_key):
             return init(rng_key, values)
@@ -270,14 +270,6 @@ class CRPGibbs(MCMCKernel):
             converged=all(np.all(own.r_hat < _R_HAT) for own in diagnostics.values()),
             diagnostics=diagnostics,
         )
-
-
-def _release_earlier_loops() -> None:
-    """
-    JAX keeps the compiled loop of every ``MCMC`` run, with its data, under a key that no later run
-    can equal. Each takes memory mappings, and Linux aborts a process that has 65,530.
-    """
-    jax.jit(util._fori_collect_loop, static_argnums=(0, 1), donate_argnums=3).clear_cache()
 
 
 def _refuse_traced(args: Any, kwargs: Any) -> None:

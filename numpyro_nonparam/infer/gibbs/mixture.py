@@ -147,8 +147,7 @@ class MixturePart(Part):
 
             # Slices of one large cluster would take the chain very long to merge again.
             def guess(rng: np.random.Generator, chosen: np.ndarray) -> np.ndarray:
-                weights = np.full(self.rows, 1e-9)
-                weights[chosen] = 1
+                weights = np.bincount(chosen, minlength=self.rows).astype(float)
                 return gaussian_guess(rng, table[self.kept], weights).labels
 
             self.refit, labels = guess, _compact(guess(rng, chosen))

@@ -21,15 +21,19 @@ from numpyro_nonparam.infer.mixture_terms import ProcessTerms
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run
 from numpyro_nonparam.infer.uses import Use, fingerprint, refuse_changed_units
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, normalize, take
 from numpyro_nonparam.ops.sticks import log_stick_weights
+from numpyro_nonparam.posterior.drawn_atoms import DrawnAtoms
 from numpyro_nonparam.posterior.forecast import Forecast, OverDraws
 from numpyro_nonparam.posterior.partitions import PartitionDraws
 from numpyro_nonparam.posterior.sampled_mixture import SampledMixture
 
 # A summary reads evenly spaced draws: as many as make this many labels, within these limits.
 _LABELS, _FEWEST, _MOST = 2**20, 8, 1000
-_BATCH_CELLS, _CHUNK = 2**22, 512
+_BATCH_CELLS, _BATCH_DRAWS, _CHUNK = 2**22, 50, 512
+
+_naturals = jax.jit(jax.vmap(natural_at, (None, None, None, 0)))
 
 
 def thinned(samples: Any, rows: int) -> Any:
@@ -40,7 +44,7 @@ def thinned(samples: Any, rows: int) -> Any:
     return take(flat, np.linspace(total - 1, 0, count).astype(int)[::-1])
 
 
-class DrawnRows:
+class DrawnRows(DrawnAtoms):
     """
     The scores of some rows, averaged over the draws.
 
@@ -70,24 +74,27 @@ class DrawnRows:
         return evaluate(self.structure.call, Shared({}, draw)).run
 
     @cached_property
-    def _score(self) -> Any:
-        def score(draw: Values, uniform: Array) -> tuple[Array, Array, Array]:
-            log_likelihoods, log_weights = self.terms.terms(self._run(draw), self._run, None)
-            logits = jnp.where(log_likelihoods > -1e30, log_likelihoods + log_weights, -1e30)
-            return *normalize(logits), pick(logits, uniform)
+    def _score(self) -> tuple[Any, int]:
+        """A function of a batch of draws, and the number of rows that it pads to."""
+        index, width = self.terms.padded(None, self.rows)
 
-        return jax.jit(lambda *batch: jax.lax.map(lambda own: score(*own), batch))
+        def score(own: tuple[Values, Array]) -> tuple[Array, Array, Array]:
+            log_likelihoods, log_weights = self.terms.terms(self._run(own[0]), self._run, index)
+            logits = jnp.where(log_likelihoods > -1e30, log_likelihoods + log_weights, -1e30)
+            return *normalize(logits), pick(logits, own[1])
+
+        return programs.jit(lambda *batch: jax.lax.map(score, batch)), width
 
     def _batches(self) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         """The draws' places, with the rows' responsibilities, log densities and drawn labels."""
         count, rng = len(self.draws[f"{self.name}/sticks"]), np.random.default_rng(0)
-        size = int(np.clip(_BATCH_CELLS // (self.rows * self.terms.size), 1, count))
+        score, width = self._score
+        size = int(np.clip(_BATCH_CELLS // (width * self.terms.size), 1, _BATCH_DRAWS))
         for start in range(0, count, size):
             # The last batch is padded to the same shape, which spares a compilation.
-            places = np.arange(start, start + size)
-            uniform = rng.random((size, self.rows), np.float32)
-            results = self._score(take(self.draws, places % count), uniform)
-            yield places[: count - start], [np.asarray(r)[: count - start] for r in results]
+            places, uniform = np.arange(start, start + size), rng.random((size, width), np.float32)
+            results = jax.device_get(score(take(self.draws, places % count), uniform))
+            yield places[: count - start], [r[: count - start, ..., : self.rows] for r in results]
 
     @cached_property
     def drawn(self) -> tuple[np.ndarray, np.ndarray]:
@@ -105,10 +112,8 @@ class DrawnRows:
         zeros = np.zeros((size, len(closed.family.features(rows.x[:, :1]))))
         family = jax.tree.map(np.array, closed.family)
         with jax.enable_x64():
-            convert = jax.jit(jax.vmap(natural_at, (None, None, None, 0)))
-            natural = np.asarray(
-                convert(family, hyper, zeros, self.draws[closed.atoms].astype(float))
-            )
+            atoms = self.draws[closed.atoms].astype(float)
+            natural = np.asarray(_naturals(family, hyper, zeros, atoms))
         log_weights = np.asarray(log_stick_weights(self.draws[closed.sticks]))[..., None]
         uniform = np.random.default_rng(0).random((len(natural), len(rows)), np.float32)
 
@@ -145,16 +150,11 @@ class DrawnRows:
     def labels(self) -> np.ndarray:
         return self._probs.argmax(axis=1)
 
-    def atoms(self) -> dict[str, np.ndarray]:
-        return {name: draws.mean(axis=0) for name, draws in self._atom_draws.items()}
-
-    def atom_draws(self) -> dict[str, np.ndarray]:
-        return self._atom_draws
-
     @cached_property
     def _atom_draws(self) -> dict[str, np.ndarray]:
         """Each cluster takes, from each draw, the component that holds most of its rows."""
-        values = jax.jit(jax.vmap(lambda draw: self.terms.atoms(self._run(draw))))(self.draws)
+        atoms = jax.vmap(lambda draw: self.terms.atoms(self._run(draw)))
+        values = programs.jit(atoms, calls=1)(self.draws)
         chosen = self.arrays["overlaps"].argmax(axis=1)
         draws = np.arange(len(chosen))[:, None]
         return {k: np.asarray(v, float)[draws, chosen] for k, v in values.items()}

@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax import lax
 
 from numpyro_nonparam.allocations.topics import Franchise, Prior
 from numpyro_nonparam.engine.ascent import expectations
-from numpyro_nonparam.engine.gibbs.precision import exactly
+from numpyro_nonparam.engine.gibbs.collapsed import Collapsed, of_leading
+from numpyro_nonparam.engine.gibbs.precision import in_float64
 from numpyro_nonparam.engine.gibbs.restaurant import Restaurant, count
 from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.engine.topics.corpus import tokens_of
-from numpyro_nonparam.engine.topics.gibbs import Sizes, sweep
+from numpyro_nonparam.engine.topics.gibbs import RowItems, Seating, TokenItems
 from numpyro_nonparam.engine.topics.search import MOST_TOPICS
 from numpyro_nonparam.engine.topics.tokens import Tokens
 from numpyro_nonparam.infer.block import Settings
@@ -40,7 +42,8 @@ from numpyro_nonparam.ops.special import log_rising_factorial
 
 class HDPPart(Part):
     """
-    The concentrations are shared sites, drawn given the tables with the weights integrated out.
+    A sweep draws the shared weights, each item's label, the tables and the hyperparameters. The
+    concentrations are shared sites, drawn given the tables with the weights integrated out.
 
     :ivar values: each token's word, or each row's statistics.
     :ivar groups: each item's group.
@@ -96,7 +99,7 @@ class HDPPart(Part):
         self._set_sizes(len(fit.tables), expected, 0.0, self.labels.max() + 1)
         shape = self.capacity, self.num_groups + fit.statistics.shape[1]
         refuse_large(f"A sweep of {self.name!r}", shape, 300, "Use StickVI.")
-        self.data = exactly((reading.family, self.values, self.groups))
+        self._sweep = in_float64(self.sweep)
 
     def _first_labels(self, rng: np.random.Generator, fit: Solution) -> np.ndarray:
         start, family, items = self.options.start, self.reading.family, len(self.groups)
@@ -137,18 +140,49 @@ class HDPPart(Part):
             shapes |= {"statistics": (2, self.size, *width)}
         return {f"{self.name}/{k}": jax.ShapeDtypeStruct(v, real) for k, v in shapes.items()}
 
+    def sweep(self, key: Array, concentrations: Any, labels: Array, parameters: Any) -> Any:
+        (hyper, tables), reading, capacity = parameters, self.reading, self.capacity
+        # Copies, because JAX remembers an array's conversion even when the float width changes.
+        family, data = jax.tree.map(
+            lambda leaf: jnp.asarray(np.array(leaf)), (reading.family, (self.values, self.groups))
+        )
+        values, groups = lax.optimization_barrier(data)
+        items = (TokenItems if self.process.has_tokens else RowItems)(family, hyper, values)
+        (top, group), keys = concentrations, jax.random.split(key, 7)
+        seating = Seating(top, group, groups, self.num_groups)
+        labels, weights = seating.assign(keys[0], items, labels, seating.weights(keys[1], tables))
+        tables, counts = seating.tables(keys[2], labels, weights), seating.counts(labels, capacity)
+        statistics = items.statistics(labels, capacity)
+        moves = Collapsed(family, groups[None], family.features, capacity)
+        hyper = moves.update_hyper(keys[3], hyper, statistics)
+        log_density = moves.log_evidence(hyper, statistics) + seating.log_prob(counts, weights)
+
+        leading = Restaurant(top, 0.0).leading(keys[4], tables, self.size)
+        statistics, own = of_leading(statistics, leading), of_leading(counts.T, leading)
+        sites = {site: hyper[key] for key, site in reading.hyper.items()} | {
+            reading.sticks: leading.sticks(self.size),
+            reading.group_sticks: seating.group_sticks(keys[5], leading, counts),
+            reading.atoms: moves.draw_atoms(keys[6], hyper, statistics),
+        }
+        rounded = lax.reduce_precision(statistics, 8, 23)
+        extras = {
+            "counts": own.sum(axis=1),
+            "tables": jnp.append(of_leading(tables, leading), top),
+            "group_concentration": group,
+            "group_counts": own.T,
+            # Two float32s, since one would lose the spread of a tight cluster.
+            "statistics": jnp.stack([rounded, statistics - rounded]),
+        }
+        sites |= {site: extras[site.rpartition("/")[2]] for site in self.extras()}
+        return labels, (hyper, tables), sites, log_density + self.log_base
+
     def step(self, key: Array, shared: Shared, state: PartState, phase: Phase) -> Draw:
         concentrations = self.prior_parameters(self.model.evaluate(shared))
-        sizes = Sizes(self.num_groups, self.capacity, self.size)
-        labels, parameters, drawn, log_density = sweep(
-            key, sizes, self.data, concentrations, state.labels, state.parameters
+        labels, parameters, sites, log_density = self._sweep(
+            key, concentrations, state.labels, state.parameters
         )
-        drawn |= parameters[0]
-        names = *self.latents, *self.extras()
-        sites = {site: drawn[site.removeprefix(f"{self.name}/")] for site in names}
         state = PartState(labels, count(labels, self.capacity), parameters)
-        is_full = fills_slots(state.counts, len(labels))
-        return Draw(state, sites, log_density + self.log_base, is_full)
+        return Draw(state, sites, log_density, fills_slots(state.counts, len(labels)))
 
     def summarize(self, reported: Structure, samples: Values, labels: Array) -> Summarized:
         arrays = condense(Reading(reported, self.name), samples, self.counted)
