@@ -194,7 +194,8 @@ class AutoStickGuide(AutoGuide):
         The search saw one batch, and SVI adds no clusters. So each block is searched again on these
         rows, and its parameters are replaced if that finds more.
         """
-        found, structure = {}, plan.structure
+        found: dict[str, Any] = {}
+        structure = plan.structure
         trained = structure.shapes.keys() - structure.samples.keys()
         for block in plan.blocks:
             lists = {site: self._names(site).start for site in block.factors if "/listed" in site}

@@ -149,7 +149,7 @@ def _is_traced(tree: Any) -> bool:
 
 def _traced(value: Any) -> Any:
     """The value as a tracer, so that what follows from it is traced and not computed."""
-    return jax.lax.stop_gradient(jnp.asarray(value)) + jnp.zeros((), jnp.result_type(value))
+    return jax.lax.optimization_barrier(jnp.asarray(value, jnp.result_type(value)))
 
 
 def _density_inputs(run: Run, name: str) -> Any:

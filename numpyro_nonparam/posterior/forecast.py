@@ -37,9 +37,9 @@ class OverDraws:
         return np.asarray(programs.jit(apply, calls=1)(self.draws, np.arange(self.count)))
 
     def total(
-        self, function: Callable[..., Array], add: jnp.ufunc = jnp.add, calls: int = 1
+        self, function: Callable[..., Array], add: Any = jnp.add, calls: int = 1
     ) -> Callable[..., np.ndarray]:
-        """From ``function(mixture, *arrays)`` to its sum over the draws, given the arrays."""
+        """From ``function(mixture, *arrays)`` to its sum, by the ufunc ``add``, over the draws."""
 
         def apply(draws: Any, *arrays: Array) -> Array:
             def term(draw: Any) -> Array:
