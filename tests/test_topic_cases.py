@@ -92,6 +92,13 @@ def test_more_topics_than_the_model_starts_with():
     assert summary.smoothing == pytest.approx(0.02, rel=0.1)
 
 
+def test_a_dominant_topic_among_many_is_listed_once():
+    rng = np.random.default_rng(0)
+    topics, weights = rng.dirichlet(np.full(1000, 0.02), 52), 1 / np.arange(1, 53)
+    counts = rng.multinomial(60, rng.dirichlet(2 * weights / weights.sum(), 2500) @ topics)
+    assert fit_topics(counts)["topics"].num_topics == 52
+
+
 def test_a_second_fit_compiles_nothing():
     fit_topics(corpus(documents=30))
     with compilations() as compiled:

@@ -24,7 +24,7 @@ FEW = 48
 # With more, moves are priced on only enough folds to hold this many tokens for each topic.
 _PRICED_TOKENS = 900
 # Pricing a move costs about as much as two topics do in a pass, so only the likeliest are priced.
-_FEW_MERGES, _MOST_DELETIONS = 32, 24
+_FEW_MERGES, _NEAREST_MERGES, _MOST_DELETIONS = 32, 12, 24
 _HEIR_STEPS, _MOST_HEIRS = 20, 6
 _POWER_STEPS = 4
 # A split discounts words with fewer tokens than about this, or it would only cut off one document.
@@ -59,7 +59,9 @@ class Removals:
         apart[:, topics, topics] = np.inf
         pairs = np.unique(np.hstack([_neighbours(own, topics) for own in apart]), axis=1)
         likeliest = np.argsort(losses[*pairs], kind="stable")[: _FEW_MERGES + state.size // 2]
-        pairs = pairs[:, likeliest]
+        # Those are all small, but the pieces of a large topic are the most alike.
+        nearest = np.argsort(apart.sum(axis=0)[*pairs], kind="stable")[:_NEAREST_MERGES]
+        pairs = pairs[:, np.union1d(likeliest, nearest)]
         is_swapped = (pairs[0] >= corpus.kept) & (sizes[pairs[0]] < sizes[pairs[1]])
         self.first, self.second = np.where(is_swapped, pairs[::-1], pairs)
         distinct = sizes[topics] * apart[0, topics].min(axis=1)

@@ -164,7 +164,9 @@ class Search:
             state = remove(state, chosen)  # the larger arrays are freed before the passes
             # While many go at once, those that are left need not be fitted closely.
             state = self._passes(state, 2, most=2 if len(chosen) >= 8 else 0)
-            if FEW < state.size <= self.cap and len(chosen) < state.size // 8:
+            # A large topic takes in its copies one at a time, so after one there may be more.
+            is_last = len(chosen) < state.size // 8 and chosen[0].gain < 3 * self.price(state.size)
+            if FEW < state.size <= self.cap and is_last:
                 break
         return state, binds
 
