@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The Pitman-Yor process given a partition: what every mixture's moves need from the prior."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -26,9 +27,10 @@ def bucket(size: int, steps: int) -> int:
 def pad_rows(rows: np.ndarray, axis: int = 0) -> np.ndarray:
     """Repeat the last row up to a bucket's length. A chain runs long, so buckets are narrow."""
     size, widths = rows.shape[axis], [(0, 0)] * rows.ndim
-    steps = 2 if size < 4096 else 16
-    # The offset puts round numbers well inside their buckets.
-    widths[axis] = 0, int(np.ceil(1.1 * bucket(int(np.ceil(max(size / 1.1, 16))), steps))) - size
+    steps = 3 if size < 20_000 else 12
+    # Starting from 22 puts round numbers well inside their buckets.
+    doublings = math.ceil(steps * math.log2(max(size / 22, 1))) / steps
+    widths[axis] = 0, max(math.ceil(22 * 2**doublings) - size, 0)
     return np.pad(rows, widths, "edge")
 
 
