@@ -18,9 +18,10 @@ from numpyro_nonparam.engine.features.scales import GRID, Known, Learned, Positi
 from numpyro_nonparam.infer.features.sites import FeatureSites, as_float64, is_unscaled
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, execute, masks, placeholder, unwrap
-from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.batches import Batches
 from numpyro_nonparam.ops.inputs import as_numbers
+from numpyro_nonparam.ops.interpreter import interpreted
 
 # Sizes of loadings at which the mean must be linear. A clip or a saturation shows at the largest.
 _PROBES = (1.0, 1e-2, 1e4)
@@ -149,7 +150,7 @@ class LinearForm:
 
     def as_table(self, part: str, array: Array) -> Array:
         """A part's value or argument, with its rows or features first and its columns flat."""
-        xp = jnp if isinstance(array, jax.Array) else np
+        xp = namespace(array)
         if part == "noise":
             shape = np.broadcast_shapes(np.shape(array), (1, *self.shape[1:]))
         else:
@@ -189,63 +190,59 @@ class LinearForm:
             tables[part] = (logs[part], (fn.log_prob(value) + slope).reshape(-1))
         return tables
 
-    def _probe(self, values: dict[str, Array]) -> tuple[Array, Array, Array]:
-        """The known offset, the priors' means, and whether the model has the linear form."""
+    def _probe(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The known offset and the priors' means, once the mean has proved to be linear."""
+        z, terms = self.sites.z, {p: name for p, name in self.normals.items() if p != "noise"}
+        values = {name: rng.standard_normal(self._size(name), "f") for name in terms.values()}
+        values[z] = rng.integers(2, size=self._size(z), dtype=np.uint8).astype("f")
 
-        def mean(values: dict[str, Array]) -> Array:
-            return self.as_table("noise", self._fn(self._run(values), "noise").loc)
+        def arguments(values: dict[str, Array]) -> dict[str, Any]:
+            run = self._run(values)
+            return {p: (self._fn(run, p).loc, self._fn(run, p).scale) for p in self.normals}
 
-        terms = {part: name for part, name in self.normals.items() if part != "noise"}
-        offset = mean({name: 0 * value for name, value in values.items()})
-        z = values[self.sites.z].reshape(-1, self.sites.size)
+        evaluate = interpreted(arguments, values)
 
-        def is_linear(size: Array) -> Array:
+        def tables(values: dict[str, Array]) -> dict[str, list[np.ndarray]]:
+            return {p: [self.as_table(p, a) for a in pair] for p, pair in evaluate(values).items()}
+
+        offset = tables({name: 0 * value for name, value in values.items()})["noise"][0]
+        offset = offset if offset.any() else np.zeros((1, self.num_columns), offset.dtype)
+        for size in _PROBES:
             scaled = {name: size * values[name] for name in terms.values()}
-            parts = [
+            loadings, *intercept = (
                 self.as_table(part, scaled[name].reshape(self.structure.shapes[name].shape))
                 for part, name in terms.items()
-            ]
-            error = mean(values | scaled) - offset - z @ parts[0] - sum(parts[1:])
-            return jnp.all(jnp.abs(error) <= 1e-3 * size + 1e-5 * jnp.abs(offset))
-
-        run = self._run(values)
-        means = {part: self.as_table(part, self._fn(run, part).loc) for part in terms}
-        scales = [self.as_table(part, self._fn(run, part).scale) for part in self.normals]
-        is_even = [jnp.all(array == array[0]) for array in (*scales, means["loadings"])]
-        rows = [
-            means["intercept"][0] if "intercept" in means else 0 * offset[0],
-            means["loadings"][0],
-        ]
-        verdicts = [jax.lax.map(is_linear, jnp.array(_PROBES)).all(), jnp.array(is_even).all()]
-        return offset, jnp.stack(rows), jnp.array(verdicts)
+            )
+            found = tables(values | scaled)
+            error = values[z].reshape(-1, self.sites.size) @ loadings
+            for term in (*intercept, offset):
+                error += term
+            error -= found["noise"][0]
+            if not np.all(np.abs(error, out=error) <= 1e-3 * size + 1e-5 * np.abs(offset)):
+                raise NotLinear(
+                    f"the mean of {self.y!r} is not linear in {z!r} and {terms['loadings']!r}"
+                )
+        constants = [found["loadings"][0], *(scale for _, scale in found.values())]
+        if any(np.any(array != array[0]) for array in constants):
+            raise NotLinear(
+                "a scale or a prior differs from row to row, or from feature to feature"
+            )
+        intercept = found["intercept"][0][0] if "intercept" in found else 0 * offset[0]
+        return offset, np.array([intercept, found["loadings"][0][0]], float)
 
     def _evaluate(self) -> None:
-        rng, z = np.random.default_rng(0), self.sites.z
-        names = [name for name in self.normals.values() if name != self.y]
-        values = {name: rng.normal(size=self._size(name)) for name in names}
-        probed = self._on_first_rows() if self.is_streamed else self
-        values[z] = rng.integers(2, size=probed._size(z), dtype=np.uint8).astype(np.float32)
+        rng = np.random.default_rng(0)
+        offset, means = (self._on_first_rows() if self.is_streamed else self)._probe(rng)
+        if self.is_streamed and np.any(offset != offset[0]):
+            raise ValueError("To read `Batches`, a feature model's mean cannot depend on the row.")
+        self.offset = (offset[0] if self.is_streamed else offset) if offset.any() else 0.0
+
         # A last point, different in every column, shows whether each column has a value of its own.
         picks = {
             n: len(GRID) // 2 + rng.integers(-20, 20, self._size(n)) for n in self.scales.values()
         }
         points = {n: np.vstack([np.tile(GRID[:, None], len(p)), GRID[p]]) for n, p in picks.items()}
-
-        @jax.jit
-        @jax.default_matmul_precision("highest")
-        def evaluate(values: Any, points: Any) -> Any:
-            return probed._probe(values), jax.vmap(self._tabulate, axis_size=len(GRID) + 1)(points)
-
-        (offset, means, (is_linear, is_even)), tables = jax.device_get(evaluate(values, points))
-        if not is_linear:
-            raise NotLinear(f"the mean of {self.y!r} is not linear in {z!r} and {names[0]!r}")
-        if not is_even:
-            raise NotLinear(
-                "a scale or a prior differs from row to row, or from feature to feature"
-            )
-        if self.is_streamed and np.any(offset != offset[0]):
-            raise ValueError("To read `Batches`, a feature model's mean cannot depend on the row.")
-        self.offset = (offset[0] if self.is_streamed else offset) if offset.any() else 0.0
+        tables = interpreted(jax.vmap(self._tabulate, axis_size=len(GRID) + 1), points)(points)
 
         def positive(part: str) -> Positive:
             if part not in tables:
@@ -257,4 +254,4 @@ class LinearForm:
                 raise NotLinear(f"the columns of {self.scales[part]!r} are mixed")
             return Learned(logs[:-1], prior[:-1])
 
-        self.priors = Priors._make([*map(positive, Priors._fields[:4]), as_float64(means)])
+        self.priors = Priors._make([*map(positive, Priors._fields[:4]), means])
