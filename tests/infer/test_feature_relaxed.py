@@ -69,6 +69,30 @@ def test_features_times_real_weights(seed):
     assert np.all(np.abs(np.corrcoef(found, loadings)[:3, 3:].diagonal()) > 0.98)
 
 
+def own_scales(ibp):
+    with ibp.plate:
+        scales = numpyro.sample("scales", dist.HalfNormal(2.0))
+        return numpyro.sample("loadings", dist.Normal(np.zeros(12), scales[:, None]).to_event(1))
+
+
+def no_prior(ibp):
+    return numpyro.param("loadings", np.zeros((ibp.size, 12), np.float32))
+
+
+@pytest.mark.parametrize("draw_loadings", [own_scales, no_prior])
+def test_loadings_with_loose_priors_give_the_right_count(draw_loadings):
+    def model(y):
+        ibp = IBP("features", truncation=8)
+        loadings, sd = draw_loadings(ibp), numpyro.sample("sd", dist.HalfNormal(1.0))
+        with numpyro.plate("rows", len(y)):
+            cells = dist.Normal(numpyro.sample("z", ibp) @ loadings, sd)
+            numpyro.sample("y", cells.to_event(1), obs=y)
+
+    for seed in range(3):
+        y, z, loadings = planted(seed, 200, 12, 4, noise=0.3)
+        assert_recovers(fit(model, y)["features"], z, loadings, wrong=0.005, error=0.15)
+
+
 def test_a_cap_that_just_fits_binary_data_is_silent():
     rng, z = np.random.default_rng(0), planted(0, 400, 1, 4, chances=(0.3, 0.6))[1]
     y = rng.random((400, 24)) < np.where(np.repeat(z, 6, axis=1), 0.95, 0.05)

@@ -40,6 +40,8 @@ class BlackBox(Protocol):
     """Each slot's coordinates, ``(slots, P)``."""
     owners: np.ndarray
     """The row that each coordinate belongs to, or -1."""
+    num_params: int
+    """How many of a slot's coordinates have no prior."""
 
     def evaluate(self, point: np.ndarray, draws: np.ndarray, with_prior: bool) -> Evaluation:
         """The bound over ``DRAWS`` matrices, with or without their prior given the sticks."""
@@ -145,6 +147,8 @@ class RelaxedFeatures:
             bound += log_pattern_prior(counts.clip(0.5), self.num_rows)
             bound += self._odds(probs) @ (drawn.sum(axis=1) - counts)
             bound += len(probs) * self.log_concentration
+            # A value without a prior pays what a prior of unit information would charge.
+            bound -= self.box.num_params * (1 + np.log1p(counts)).sum() / 2
         return State(probs, bound, point)
 
     def _climb(

@@ -22,8 +22,8 @@ from numpyro_nonparam.processes.messages import Capacities
 
 class CoupledBlock(Block):
     """
-    First the features are found, with each mixture taken as one more density. Then the clusters
-    are, with the binary matrix held, which refits every continuous site.
+    First the features are found, with a mixture of what they explain as one more density. Then the
+    clusters are, with the binary matrix held, which refits every continuous site.
 
     :param mixtures: the names of the mixtures that are tied to the features.
     """
@@ -31,7 +31,12 @@ class CoupledBlock(Block):
     def __init__(self, features: FeatureSites, mixtures: list[str]) -> None:
         self.features, self.sites = features, features.connected
         self.obstacles = dict.fromkeys(mixtures, f"it is tied to {features.name!r}")
-        self.first = RelaxedFeatureBlock(features, f"it is tied to {mixtures[0]!r}")
+        # A mixture's own data wait for the second fit. In the first, its components would jump
+        # between modes during a feature's move, and their gain would pass for the move's.
+        structure = features.structure
+        own = {site for name in mixtures for site in structure.uses[name]} & {*features.observed}
+        own -= structure.readers(features.z)
+        self.first = RelaxedFeatureBlock(features, f"it is tied to {mixtures[0]!r}", own)
         second = self._given(np.zeros(features.shape), {})
         self.factors = self.first.factors | {
             name: factor

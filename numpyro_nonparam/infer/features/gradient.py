@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The block for a feature model that has no closed form."""
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +32,7 @@ from numpyro_nonparam.infer.features.sites import (
 )
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import masks
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.processes.messages import Capacities
 
 _ATOM_DRAWS = 64
@@ -41,9 +43,13 @@ class RelaxedFeatureBlock(Block):
     Annealed gradient steps and moves, from the features that a linear model finds in the data.
 
     :param obstacle: why there is no closed form.
+    :param ignored: observed sites whose densities are left out.
     """
 
-    def __init__(self, features: FeatureSites, obstacle: str) -> None:
+    def __init__(
+        self, features: FeatureSites, obstacle: str, ignored: Collection[str] = ()
+    ) -> None:
+        self.ignored = ignored
         self.features, self.reason, self.sites = features, obstacle, features.connected
         structure = features.structure
         if not (features.is_plain(features.sticks) and is_unscaled(structure.samples[features.z])):
@@ -57,7 +63,7 @@ class RelaxedFeatureBlock(Block):
                     f"The latent site {name!r} is discrete and is tied to {features.z!r}. Only one "
                     "discrete site can be fitted in a feature model; sum the other out."
                 )
-        self.joint = joint = FeatureJoint(features)
+        self.joint = joint = FeatureJoint(features, ignored)
         for name in joint.in_rows:
             if name in structure.shapes and masks(structure.samples[name]["fn"]):
                 raise ValueError(
@@ -131,7 +137,7 @@ class RelaxedFeatureBlock(Block):
         name, size = self.features.name, roomy_size(3 * self.features.size // 2)
         model, args, kwargs, _ = self.features.structure.call
         features = FeatureSites(Structure(Capacities(model, {name: size}), args, kwargs), name)
-        fit = RelaxedFeatureBlock(features, self.reason).fit(settings, state.probs)
+        fit = RelaxedFeatureBlock(features, self.reason, self.ignored).fit(settings, state.probs)
         return fit._replace(sizes={name: size} | fit.sizes)
 
     def summaries(self, fitted: dict[str, Fitted], params: dict[str, Any]) -> dict[str, Any]:
@@ -171,7 +177,7 @@ class _RelaxedScores:
 
         noise = np.random.default_rng(0).normal(size=(_ATOM_DRAWS // 2, joint.layout.size))
         steps = np.concatenate([noise, -noise]) * np.exp(self.point[1]) * joint.layout.is_random
-        draws = as_float64(jax.jit(jax.vmap(atoms))(self.point[0] + steps))
+        draws = as_float64(programs.jit(jax.vmap(atoms), calls=1)(self.point[0] + steps))
         return {name: value[:, : len(self.log_odds)] for name, value in draws.items()}
 
     def atoms(self) -> dict[str, np.ndarray]:

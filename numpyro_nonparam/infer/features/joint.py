@@ -2,6 +2,7 @@
 """A feature model of any form, as a function of one unconstrained vector and a binary matrix."""
 
 import math
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from numpyro_nonparam.engine.features.relaxed import DRAWS, Evaluation
 from numpyro_nonparam.infer.features.sites import FeatureSites, as_float64
 from numpyro_nonparam.infer.joint import Joint
 from numpyro_nonparam.infer.tracing import Run, Site, execute, placeholder, site_log_prob, unwrap
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, namespace
 
 
@@ -22,16 +24,18 @@ class FeatureJoint:
     """
     The engine's ``BlackBox``.
 
+    :param ignored: observed sites whose densities are left out.
     :ivar layout: where each latent and ``param`` site lies in the vector.
     :ivar in_rows: the sample sites, other than the feature vectors, in the plate over rows.
     """
 
-    def __init__(self, features: FeatureSites) -> None:
+    def __init__(self, features: FeatureSites, ignored: Collection[str] = ()) -> None:
         self.features, self.num_rows = features, features.num_rows
         self.structure = structure = features.structure
         outside = structure.run.sites.keys() - features.connected
         self.layout = Joint(structure, outside | {features.z}, [])
-        self.densities = [n for n in structure.samples if n in features.connected - {features.z}]
+        counted = features.connected - {features.z, *ignored}
+        self.densities = [name for name in structure.samples if name in counted]
         self.in_rows = [name for name in self.densities if self._row_axis(name) is not None]
         self.observed = [name for name in features.observed if name in self.in_rows]
         for name in sorted(structure.readers(features.z) - set(self.in_rows)):
@@ -44,7 +48,7 @@ class FeatureJoint:
         self.is_discrete = any(structure.samples[name]["fn"].is_discrete for name in self.observed)
 
         self.owners = np.full(self.layout.size, -1)
-        slots = [np.zeros((features.size, 0), int)]
+        slots = []
         for name, tree in self.layout.coordinates.items():
             site = structure.run.sites[name]
             for positions in jax.tree.leaves(tree):
@@ -53,7 +57,9 @@ class FeatureJoint:
                 axis = features.feature_axis(site, positions.shape)
                 if axis is not None and self.is_atom(name):
                     slots.append(np.moveaxis(positions, axis, 0).reshape(features.size, -1))
-        self.slots = np.concatenate(slots, axis=1)
+        self.slots = np.concatenate([np.zeros((features.size, 0), int), *slots], axis=1)
+        self._shifts = np.repeat(np.resize([0, 2, 1, 3], len(slots)), [len(s.T) for s in slots])
+        self.num_params = int(np.sum(~self.layout.is_random[self.slots[0]]))
 
     def is_atom(self, name: str) -> bool:
         """Whether a site could belong to the features, and not to a process's own workings."""
@@ -108,9 +114,13 @@ class FeatureJoint:
 
     @cached_property
     def _noise(self) -> np.ndarray:
-        """Fixed signs and their negatives. Those of neighbouring slots are orthogonal."""
+        """
+        Fixed signs and their negatives. Those of neighbouring slots are orthogonal, and so are
+        those of one slot's sites. If a scale moved in step with its loadings, they could vanish
+        together in half the draws, and the bound would have no maximum.
+        """
         columns = np.zeros(self.layout.size, int)
-        columns[self.slots] = 1 + np.arange(len(self.slots))[:, None]
+        columns[self.slots] = 1 + np.arange(len(self.slots))[:, None] + self._shifts
         signs = scipy.linalg.hadamard(DRAWS // 2)[:, columns % (DRAWS // 2)]
         rng = np.random.default_rng(0)
         signs = np.where(
@@ -132,7 +142,7 @@ class FeatureJoint:
             differentiate = jax.grad(one_draw, has_aux=True)
             return jax.lax.map(lambda pair: differentiate(*pair, with_prior), (vectors, draws))
 
-        return jax.jit(evaluate)
+        return programs.jit(evaluate)
 
     def evaluate(self, point: np.ndarray, draws: np.ndarray, with_prior: bool) -> Evaluation:
         steps, is_random = np.exp(point[1]) * self._noise, self.layout.is_random
@@ -149,7 +159,7 @@ class FeatureJoint:
 
     @cached_property
     def _scores(self) -> Any:
-        return jax.jit(lambda loc, z: self._row_densities(self.run(loc, z)[0]))
+        return programs.jit(lambda loc, z: self._row_densities(self.run(loc, z)[0]))
 
     def scores(self, loc: np.ndarray, z: np.ndarray) -> np.ndarray:
         return as_float64(self._scores(loc, self._fill(z)))
@@ -167,7 +177,7 @@ class FeatureJoint:
             concentration = run.processes[self.features.name].concentration
             return [mean(run.sites[name]) for name in self.observed], concentration
 
-        return jax.jit(describe)
+        return programs.jit(describe, calls=1)
 
     def describe(self, loc: np.ndarray, z: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         """The mean of each observed site, or NaN if it has none, and the concentration."""
