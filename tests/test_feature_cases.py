@@ -8,10 +8,10 @@ import scipy.sparse
 from numpyro.infer import Predictive
 
 from benchmarks.feature_problems import five_features, four_shapes, matched, planted
-from numpyro_nonparam import models
+from numpyro_nonparam import Posterior, StickVI, models
 from numpyro_nonparam.truncation import TruncationWarning
 from tests.feature_helpers import assert_recovers, features_of
-from tests.helpers import fit, fit_svi
+from tests.helpers import compilations, fit, fit_svi
 
 Y, Z, LOADINGS = five_features()
 
@@ -95,6 +95,42 @@ def test_copied_columns_add_no_features(noise):
     summary = fit(models.latent_features(y, noise=noise), y)["features"]
     assert summary.num_features == 5
     np.testing.assert_allclose(summary.loadings[:, -2], summary.loadings[:, 0], atol=0.4)
+
+
+@pytest.mark.parametrize("place", [0, 12])
+def test_a_total_of_columns_has_no_say(place):
+    y, z, loadings = planted(0, 300, 12, 4, noise=0.3)
+    summary = features_of(np.insert(y, place, y[:, :3].sum(axis=1), axis=1))
+    assert_recovers(summary, z, np.insert(loadings, place, loadings[:, :3].sum(1), 1), 0.002, 0.1)
+    assert np.flatnonzero(summary._scores.precision < 1).tolist() == [place]
+
+
+COVARIANCES = {
+    "common": 1 + np.eye(12),
+    "neighbours": 0.7 ** np.abs(np.subtract.outer(range(12), range(12))),
+}
+
+
+@pytest.mark.parametrize("kind", COVARIANCES)
+def test_correlated_noise_is_not_features(kind, tmp_path):
+    rng, (signal, z, _) = np.random.default_rng(5), planted(5, 1000, 12, 4, noise=0.0)
+    whole = signal + 0.3 * rng.multivariate_normal(np.zeros(12), COVARIANCES[kind], 1000)
+    y, new = whole[:500], whole[500:].copy()
+    model = models.latent_features(y)
+    post = fit(model, y)
+    assert_recovers(post["features"], z[:500], wrong=0.005)
+    new[:, 5] = np.nan
+    post.save(tmp_path / "fit")
+    errors = Posterior.load(tmp_path / "fit", model).on(new)["features"].imputed - whole[500:]
+    assert errors[:, 5].std() < 0.9 * (signal - whole)[500:, 5].std()
+    updated = StickVI(model, progress_bar=False).update(jax.random.key(0), post, whole[500:])
+    assert_recovers(updated["features"], z[500:], wrong=0.005)
+
+
+def test_similar_rows_compile_nothing(post):
+    with compilations() as compiled:
+        assert fit(models.latent_features(Y[:93]), Y[:93]).on(Y[:7])["features"].probs.size == 35
+    assert not compiled
 
 
 @pytest.mark.parametrize("seed", range(3))

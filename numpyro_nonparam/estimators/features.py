@@ -45,7 +45,9 @@ class IBPFactorAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estim
     def _describe(self, summary: Any) -> None:
         self.n_components_ = self._n_features_out = summary.num_features
         self.components_, self.weights_ = summary.loadings, summary.chances
-        self.mean_, self.noise_variance_ = summary._scores.intercept, 1 / summary._scores.precision
+        scores = summary._scores
+        self.mean_ = scores.intercept + scores.noise_mean
+        self.noise_variance_ = 1 / scores.precision + (scores.noise_factors**2).sum(axis=0)
 
     def transform(self, X: Any) -> np.ndarray:
         """Each row's chance of each feature."""

@@ -16,7 +16,7 @@ from numpyro_nonparam.ops.inputs import as_numbers, column_names, select_columns
 from numpyro_nonparam.ops.samples import sampled
 from numpyro_nonparam.processes import IBP, remember
 
-_COMPARED_ROWS, _BLOCK = 500, 512
+_COMPARED_ROWS, _TOTAL_ROWS, _BLOCK = 500, 2000, 512
 # Columns are copies if neither has more than this share of its variance to itself.
 _UNSHARED = 1e-6
 
@@ -57,9 +57,11 @@ def latent_features(
     own_spread = spread
     if noise == "shared" and not is_constant.all():
         spread, rounding = (np.sqrt(np.mean(a[is_constant == 0] ** 2)) for a in (spread, rounding))
-    # A copy repeats its original's noise, which would pass for features. So it is given noise of
-    # its own full spread, and has next to no say.
-    rounding = np.asarray(np.where(_is_copy(table), own_spread, rounding), float)
+    # A copy or a total repeats other columns' noise, which would pass for features. So it is given
+    # noise of its own full spread, and has next to no say.
+    is_derived = _is_copy(table)
+    is_derived[~is_derived] = _is_total(table[:: -(-len(table) // _TOTAL_ROWS), ~is_derived])
+    rounding = np.asarray(np.where(is_derived, own_spread, rounding), float)
     # A constant column is all intercept, and must not keep the others' from shrinking.
     origin, reach = centre * is_constant, np.hypot(spread, centre * (1 - is_constant))
     units = names, origin, reach, spread, rounding
@@ -127,6 +129,26 @@ def _is_copy(table: np.ndarray) -> np.ndarray:
         is_same = (rows * (a @ b) - sum_a * sum_b) ** 2 > (1 - _UNSHARED) * spreads.clip(1e-6)
         copies.append(np.tril(is_same & (rows >= 20), end - _BLOCK - 1).any(axis=1))
     return np.concatenate(copies)
+
+
+def _is_total(table: np.ndarray) -> np.ndarray:
+    """Which columns are weighted sums of others, in the rows that are complete."""
+    is_total = np.zeros(table.shape[1], bool)
+    varied = np.flatnonzero(np.fmax.reduce(table) > np.fmin.reduce(table))
+    x = table[:, varied][~np.isnan(table[:, varied]).any(axis=1)]
+    if len(x) < len(varied) + 20:
+        return is_total
+    x = x - x.mean(axis=0)
+    x /= np.linalg.norm(x, axis=0).clip(1e-300)
+    is_free = np.linalg.qr(x, mode="r").diagonal() ** 2 > _UNSHARED
+    if 2 * is_free.sum() < len(varied) + 3:  # so many relations mean that there is no noise
+        return is_total
+    weights = np.linalg.lstsq(x[:, is_free], x[:, ~is_free])[0]
+    for column, own in zip(varied[~is_free], weights.T, strict=True):
+        # A total that comes before its parts makes the last of them the total less the others.
+        added, taken = (varied[is_free][sign * own > 0.01] for sign in (1, -1))
+        is_total[added[0] if len(added) == 1 and len(taken) else column] = True
+    return is_total
 
 
 def _measure(column: np.ndarray) -> tuple[float, float, float, bool]:

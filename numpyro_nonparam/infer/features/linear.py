@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nonparam.engine.devices import Devices
+from numpyro_nonparam.engine.features.correlated import cuts_of_noise
 from numpyro_nonparam.engine.features.fit import (
     SAMPLE_ROWS,
     fit_linear,
@@ -73,7 +73,7 @@ class LinearFeatureBlock(Block):
 
     def _earlier(self, starts: dict[str, np.ndarray]) -> tuple[np.ndarray, Statistics]:
         """The centre and the statistics of the earlier rows."""
-        columns, size = self.form.num_columns, int(np.sum(starts[self.features.listed] > 0))
+        columns, size = self.form.num_columns, int(np.count_nonzero(starts[self.features.listed]))
         found = starts[self.form.normals["loadings"]][0].size // len(starts[self.features.listed])
         if found != columns:
             raise ValueError(f"The earlier rows had {found} columns, but these have {columns}.")
@@ -88,11 +88,8 @@ class LinearFeatureBlock(Block):
     def _problem(self, settings: Settings) -> tuple[FeatureRows, LinearFeatures]:
         """The rows, and the problem in memory: on all of them, or else on a sample."""
         form, share, devices = self.form, distributed.Share.of(len(self.rows)), settings.devices
-        is_here = self.rows.in_memory and distributed.count() == 1
         index = np.arange(min(share.total, 2 * SAMPLE_ROWS))
-        if is_here and (devices or Devices.local()).is_host:
-            index = np.arange(share.total)
-        elif share.total > len(index):
+        if share.total > len(index):
             index = np.sort(settings.rng.choice(share.total, SAMPLE_ROWS, replace=False))
         values = take_shared(self.rows, share, index)
         table = Table.of(values)
@@ -159,7 +156,11 @@ class LinearFeatureBlock(Block):
         order, spare = np.argsort(-counts, kind="stable"), (0, size - len(counts))
         starts = features.starts(self._own_probs(rows, state, size)[order], size)
         ranks = 1.0 + np.minimum(order, problem.fixed)
-        starts[features.listed] = np.pad(ranks, spare)
+        is_cut = cuts_of_noise(problem.table, parameters_of(state))
+        if settings.earlier:
+            earlier = settings.earlier[features.listed]
+            is_cut[: problem.fixed] = earlier[features.numbered(earlier)] < 0
+        starts[features.listed] = np.pad(np.where(is_cut[order], -ranks, ranks), spare)
         numbered = state.statistics.select(order[np.argsort(ranks, kind="stable")])
         starts[self.sums] = np.append(rows.centre, numbered.pack())
         starts[features.sticks], prior = fit_sticks(

@@ -26,13 +26,21 @@ class LinearScores:
     def __init__(self, form: LinearForm, rows: Batches, fitted: dict[str, Fitted]) -> None:
         self.form, self.rows, self.fitted, features = form, rows, fitted, form.sites
         features.check_shapes(fitted, [form.normals["loadings"]])
-        order, log_odds = features.order(fitted), features.log_odds(fitted)
+        ranks, log_odds = fitted[features.listed].start, features.log_odds(fitted)
+        order = features.numbered(ranks)
         mean, scale = self._normal("loadings")
-        self.order = order[~self._is_stray(mean[order], scale[order], expit(log_odds[order]))]
-        self.log_odds, self.mean, self.scale = (a[self.order] for a in (log_odds, mean, scale))
+        order = order[~self._is_stray(mean[order], scale[order], expit(log_odds[order]))]
+        # Cuts of correlated noise are not listed, but each row still needs them, so they go last.
+        self.order, cuts = order[ranks[order] > 0], order[ranks[order] < 0]
+        self.used, self.size = np.append(self.order, cuts), len(self.order)
+        self.log_odds, self.mean, self.scale = (a[self.used] for a in (log_odds, mean, scale))
         self.intercept = np.zeros(form.num_columns)
         if "intercept" in form.normals:
             self.intercept = self._normal("intercept")[0][0]
+        chances, shared = expit(log_odds[cuts]), mean[cuts]
+        self.noise_mean = chances @ shared
+        self.noise_factors = shared * np.sqrt(chances * (1 - chances))[:, None]
+        """The cuts' loadings as those of standard normal variables."""
 
     def _is_stray(self, mean: np.ndarray, scale: np.ndarray, chances: np.ndarray) -> np.ndarray:
         """Which features only soak up outlying cells, which normal noise cannot explain."""
@@ -53,10 +61,10 @@ class LinearScores:
         return {name: np.moveaxis(mean, axis, 0)[self.order]}
 
     def loadings(self) -> np.ndarray:
-        return self.mean
+        return self.mean[: self.size]
 
     def loading_errors(self) -> np.ndarray:
-        return self.scale
+        return self.scale[: self.size]
 
     @cached_property
     def precision(self) -> np.ndarray:
@@ -77,7 +85,7 @@ class LinearScores:
         # The intercept is taken out of the table, which leaves zeros in its place.
         mean, scale = (np.pad(array.T, ((0, 0), (1, 0))) for array in (self.mean, self.scale))
         parameters = Loadings.independent(mean, scale**2), self.precision, self.log_odds
-        hints = [hint[self.order] for hint in self.form.sites.hints(self.fitted)]
+        hints = [hint[self.used] for hint in self.form.sites.hints(self.fitted)]
 
         def piece(start: int, table: Table) -> np.ndarray:
             chunks = []
@@ -92,7 +100,7 @@ class LinearScores:
         return joined_rows(FeatureRows(self.rows, self.intercept).each(piece), len(self.rows))
 
     def probs(self) -> np.ndarray:
-        return self._per_row(lambda _, probs: probs, len(self.order))
+        return self._per_row(lambda _, probs: probs[:, : self.size], self.size)
 
     def log_density(self) -> np.ndarray:
         def bounds(table: Table, probs: np.ndarray) -> np.ndarray:
@@ -107,7 +115,19 @@ class LinearScores:
         return self._per_row(bounds, 1)
 
     def imputed(self) -> np.ndarray:
-        filled = self._per_row(lambda _, probs: probs @ self.mean, self.form.num_columns)
+        factors, count = self.noise_factors, len(self.noise_factors)
+        weighted = factors * self.precision
+
+        def means(table: Table, probs: np.ndarray) -> np.ndarray:
+            mean = probs[:, : self.size] @ self.loadings() + self.noise_mean
+            if table.observed is None or not count:
+                return mean
+            grams = table.observed @ (weighted[:, None] * factors).reshape(count**2, -1).T
+            pulls = ((table.values - mean) * table.observed) @ weighted.T
+            precisions = grams.reshape(-1, count, count) + np.eye(count)
+            return mean + np.linalg.solve(precisions, pulls[..., None])[..., 0] @ factors
+
+        filled = self._per_row(means, self.form.num_columns)
         filled += self.intercept + self.form.offset
         values = loaded(self.form.cells)
         np.copyto(filled, values, where=~np.isnan(values))

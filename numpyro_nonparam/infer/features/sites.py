@@ -121,10 +121,14 @@ class FeatureSites:
         used = np.count_nonzero(fitted[self.listed].start)
         return stick_log_odds(normal_parameters(fitted[self.sticks])[0][:used])
 
-    def order(self, fitted: dict[str, Fitted]) -> np.ndarray:
-        """Those features as they are numbered. After an update, the earlier ones lead."""
-        ranks = fitted[self.listed].start
-        return np.argsort(ranks[ranks > 0], kind="stable")
+    @staticmethod
+    def numbered(ranks: np.ndarray) -> np.ndarray:
+        """
+        Those features as they are numbered. After an update, the earlier ones lead.
+
+        :param ranks: the start of ``listed``. It is negative where a feature only cuts up noise.
+        """
+        return np.argsort(np.abs(ranks[ranks != 0]), kind="stable")
 
     def summary(
         self, fitted: dict[str, Fitted], scores: FeatureScores, order: Any = None
@@ -135,7 +139,7 @@ class FeatureSites:
             a.head if isinstance(a, Batches) else a for a in (*call.args, *call.kwargs.values())
         ]
         columns = next(filter(None, map(column_names, tables)), None)
-        order = self.order(fitted) if order is None else order
+        order = self.numbered(fitted[self.listed].start) if order is None else order
         chances = expit(self.log_odds(fitted))[order]
         return {self.name: FeatureSummary(chances, scores, sticks, columns, order)}
 
