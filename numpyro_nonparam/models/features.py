@@ -140,7 +140,7 @@ def _is_total(table: np.ndarray) -> np.ndarray:
         return is_total
     x = x - x.mean(axis=0)
     x /= np.linalg.norm(x, axis=0).clip(1e-300)
-    is_free = np.linalg.qr(x, mode="r").diagonal() ** 2 > _UNSHARED
+    is_free = np.diagonal(np.linalg.qr(x, mode="r")) ** 2 > _UNSHARED
     if 2 * is_free.sum() < len(varied) + 3:  # so many relations mean that there is no noise
         return is_total
     weights = np.linalg.lstsq(x[:, is_free], x[:, ~is_free])[0]

@@ -75,10 +75,11 @@ def interpreted(function: Callable[..., Any], *examples: Any) -> Callable[..., A
     array(3., dtype=float32)
     """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+    tree = jax.tree.structure(shapes)
 
     def call(*args: Any) -> Any:
         with np.errstate(all="ignore"):
-            return jax.tree.structure(shapes).unflatten(_run(traced, jax.tree.leaves(args)))
+            return jax.tree.unflatten(tree, _run(traced, jax.tree.leaves(args)))
 
     return call
 
