@@ -23,9 +23,8 @@ def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> An
     return np.broadcast_to(np.expand_dims(x, new), shape)
 
 
-def _slice(x: Any, *starts: Any, slice_sizes: Any) -> Any:
-    starts = np.clip(starts, 0, np.subtract(x.shape, slice_sizes))
-    return x[tuple(map(slice, starts, np.add(starts, slice_sizes)))]
+def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
 def _contract(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
@@ -54,13 +53,15 @@ _RULES: dict[str, Callable[..., Any]] = {
     "convert_element_type": _plain(np.asarray),
     "broadcast_in_dim": _broadcast,
     "dot_general": _contract,
-    "dynamic_slice": _slice,
     "integer_pow": lambda x, y: x**y,
     "reduce_sum": lambda x, axes, **_: x.sum(axes),
     "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
         dimensions or range(x.ndim)
     ).reshape(new_sizes),
-    "select_n": lambda which, *cases: np.choose(which, cases),
+    "select_n": lambda which, *cases: (
+        np.where(which, *cases[::-1]) if len(cases) == 2 else np.choose(which, cases)
+    ),
+    "slice": _slice,
     "squeeze": lambda x, dimensions: x.squeeze(dimensions),
     "transpose": lambda x, permutation: x.transpose(permutation),
 }

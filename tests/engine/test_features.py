@@ -7,10 +7,12 @@ import pytest
 from scipy import optimize, stats
 from scipy.special import gammaln, logsumexp
 
-from benchmarks.feature_problems import planted
+from benchmarks.feature_problems import five_features, matched, planted
 from numpyro_nonparam.allocations.features import Energy, entropy, harmonic, log_pattern_prior
 from numpyro_nonparam.distributions import IndianBuffetProcess
+from numpyro_nonparam.engine.features.fit import linear_guess
 from numpyro_nonparam.engine.features.linear import LinearFeatures, Priors, Statistics, Table
+from numpyro_nonparam.engine.features.proposals import reductions
 from numpyro_nonparam.engine.features.scales import GRID, Known, Learned
 from numpyro_nonparam.engine.features.sticks import fit_sticks
 
@@ -79,6 +81,20 @@ def test_the_sticks_bound_lies_just_below_the_simulated_prior_mass():
     mass = np.log(np.mean(np.prod(chances**counts * (1 - chances) ** (10 - counts), axis=1)))
     bound = fit_sticks(counts, 10, Known(np.array([2.0])).update(0, 0, None))[1]
     assert mass - 0.5 < bound < mass
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_linear_guess_allows_for_unequal_noise(seed):
+    y, z, _ = five_features(seed)
+    guess = linear_guess(np.random.default_rng(seed), y, 20)
+    assert len(guess) == 5 and matched(guess.T, z)[1] == 0
+
+
+def test_three_features_in_a_wrong_basis_reduce_to_two():
+    z, (a, b) = np.repeat(patterns(2), [8, 2, 19, 71], axis=0) > 0, np.eye(2)
+    wrong = 1.0 * np.array([z.any(axis=1), z[:, 0] > z[:, 1], z[:, 0] < z[:, 1]])
+    (move,) = reductions(wrong, np.array([0 * a, a + b, -b, -a]))
+    assert len(move.probs) == 2 and matched(move.probs.T, z)[1] == 0
 
 
 def gappy_problem():

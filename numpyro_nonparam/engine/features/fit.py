@@ -71,9 +71,15 @@ def linear_guess(rng: np.random.Generator, table: np.ndarray, limit: int) -> np.
     """The features that a linear-Gaussian model finds in a table, to start another model from."""
     centre, spread = table.mean(axis=0), table.std(axis=0)
     spread = np.where(spread > 0, spread, 1.0)
-    vague = Learned(GRID[:, None] + np.zeros_like(centre), -(GRID[:, None] ** 2) / 50)
+    logs = GRID[:, None] + np.zeros_like(centre)
+    vague = Learned(logs, -(logs[:, :1] ** 2) / 50)
+    # Standardised columns differ in their noise, and a shared level would cut the excess into
+    # features. But a feature can copy a column with many ties, whose own noise would then vanish.
+    ties = np.diff(np.sort(table, axis=0), axis=0) == 0
+    is_continuous = np.all(ties.sum(axis=0) < 0.05 * len(table))
+    noise = Learned(logs, -(logs**2) / 50) if is_continuous else vague
     means = np.stack([-centre / spread, 0 * centre])
-    priors = Priors(vague, vague, vague, Known(np.ones(1)), means)
+    priors = Priors(noise, vague, vague, Known(np.ones(1)), means)
     problem = LinearFeatures(Table((table - centre) / spread, None), priors)
     return fit_linear(rng, problem, Stopping(1e-3, 100), limit)[0].probs
 

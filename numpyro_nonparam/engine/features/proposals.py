@@ -216,6 +216,29 @@ def merges(probs: np.ndarray, effects: np.ndarray, weighted: bool) -> Iterator[M
         yield removed(replaced(probs, i, (joined - low).clip(0, 1)).probs, j)
 
 
+def reductions(probs: np.ndarray, effects: np.ndarray) -> Iterator[Move]:
+    """
+    Write three features as two, where the loadings of one are a sum or a difference of the others'.
+    A wrong basis for two features needs such a third, for the one pattern that it cannot express.
+    """
+    size, signed = len(probs), np.concatenate([effects[1:], -effects[1:]])
+    gram, features = signed @ signed.T, np.tile(np.arange(size), 2)
+    squares, yielded = gram.diagonal() + 1e-300, set()
+    for k in np.argsort(probs.sum(axis=1)).tolist():
+        own = squares - 2 * gram[k]
+        errors = squares[k] + own[:, None] + own + 2 * gram
+        is_near = errors < 0.1 * np.minimum.outer(squares, squares).clip(max=squares[k])
+        for pair in np.argwhere(is_near & (features[:, None] < features)):
+            group = frozenset([k, *features[pair]])
+            if len(group) == 3 and group not in yielded:
+                yielded.add(group)
+                a, b = probs[features[pair]] + np.where(pair < size, 1, -1)[:, None] * probs[k]
+                forms = np.array([a, b, a + b, a - b])
+                forms *= np.sign(forms.sum(axis=1, keepdims=True))
+                binary = np.argsort(np.abs(forms - forms.clip(0, 1)).sum(axis=1))[:2]
+                yield removed(replaced(probs, features[pair], forms[binary].clip(0, 1)).probs, k)
+
+
 def exchanges(probs: np.ndarray) -> Iterator[Move]:
     """
     Replace a feature by its exclusive or with another. If the two never take one of their four

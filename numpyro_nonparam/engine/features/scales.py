@@ -51,16 +51,17 @@ class Learned:
         usable = np.isfinite(log_values) & np.isfinite(log_prior)
         share = np.where(usable, log_prior * self.size / len(self.columns), -1e40)
         self.table = np.stack([np.where(usable, log_values, 0.0), share], axis=-1)
+        self._neighbours = len(self.columns) * np.arange(-1, 2).reshape(3, 1, 1)
 
     def _pool(self, terms: np.ndarray) -> np.ndarray:
         return terms.sum(axis=-1, keepdims=True) if self.size == 1 else terms
 
     def lookup(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log of :math:`x`, and each column's share of the log prior, by parabolas."""
-        position = np.clip((points - GRID[0]) / (GRID[1] - GRID[0]), 1, len(GRID) - 2)
+        position = ((points - GRID[0]) / (GRID[1] - GRID[0])).clip(1, len(GRID) - 2)
         index = np.rint(position).astype(int)
-        t = (position - index)[..., None]
-        low, mid, high = (self.table[index + shift, self.columns] for shift in (-1, 0, 1))
+        t, cells = (position - index)[..., None], index * len(self.columns) + self.columns
+        low, mid, high = self.table.reshape(-1, 2).take(cells + self._neighbours, axis=0)
         found = mid + t * ((high - low) + t * (high + low - 2 * mid)) / 2
         return found[..., 0], found[..., 1]
 

@@ -167,7 +167,10 @@ class FeatureSearch:
             yield from proposals.reoriented(state.probs, self.problem.effects(state))
 
     def _merges(self, state: Any) -> Iterator[Move]:
-        return proposals.merges(state.probs, self.problem.effects(state), self.weighted)
+        effects = self.problem.effects(state)
+        yield from proposals.merges(state.probs, effects, self.weighted)
+        if not self.weighted:
+            yield from proposals.reductions(state.probs, effects)
 
     def _regroupings(self, state: Any) -> Iterator[Move]:
         if not self.weighted:
