@@ -77,6 +77,10 @@ def _square(steps, length):
     return np.arange(steps) // length % 2
 
 
+def _wave(steps, period):
+    return 3 * np.sin(2 * np.pi * np.arange(steps) / period)
+
+
 SIMULATED = {
     "white noise": (lambda rng: rng.normal(size=300), 0),
     "a line": (lambda rng: rng.normal(0.1 * np.arange(200)), 0),
@@ -86,6 +90,12 @@ SIMULATED = {
     "geometric counts": (lambda rng: _counts(rng, [20] * 6, 1), 0),
     "AR(1), 0.9": (lambda rng: _autoregressive(rng, 400, 0.9), 0),
     "a random walk": (lambda rng: rng.normal(size=200).cumsum(), 0),
+    "a season": (lambda rng: rng.normal(_wave(240, 12)), 0),
+    "a shift of 2 under a season": (
+        lambda rng: rng.normal(_wave(240, 12) + 2 * _square(240, 130)),
+        1,
+    ),
+    "a staircase of 2": (lambda rng: rng.normal(2 * (np.arange(400) // 50)), 7),
     "a shift of 1.5": (lambda rng: rng.normal(1.5 * _square(100, 50)), 1),
     "a shift of 3 in AR(1), 0.8": (
         lambda rng: _autoregressive(rng, 300, 0.8) + 3 * _square(300, 150),

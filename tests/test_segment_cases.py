@@ -8,6 +8,7 @@ from numpyro import handlers
 from numpyro.infer import MCMC
 
 from numpyro_nonparam import CRPGibbs, families, models
+from numpyro_nonparam.ops import programs
 from tests.helpers import fit
 from tests.segment_helpers import autoregressive, near, segment
 
@@ -43,6 +44,10 @@ NO_CHANGE = {
     "skew": lambda rng: rng.lognormal(size=300),
     "rare events": lambda rng: rng.poisson(0.2, 300),
     "season": lambda rng: 3 * np.sin(np.arange(240) * np.pi / 6) + rng.normal(size=240),
+    "random walk": lambda rng: rng.normal(size=200).cumsum(),
+    "day and night": lambda rng: rng.normal(6 * (np.arange(336) % 24 < 12)),
+    "exact season": lambda rng: np.sin(np.arange(120) * np.pi / 6 + rng.normal()),
+    "three slow cycles": lambda rng: rng.normal(3 * np.sin(np.arange(300) / 16)),
     "intermittent": lambda rng: rng.exponential(size=300) * (rng.random(300) < 0.3),
 }
 
@@ -85,6 +90,13 @@ CHANGES = {
         50,
         200,
     ),
+    "four times on and off": (lambda rng: rng.normal(6 * (np.arange(120) // 15 % 2)), 15, 120),
+    "staircase": (lambda rng: rng.normal(4 * (np.arange(200) // 20)), 20, 200),
+    "under a larger season": (
+        lambda rng: rng.normal(9 * np.sin(np.arange(144) * np.pi / 6) + 4 * (np.arange(144) >= 75)),
+        75,
+        144,
+    ),
     "spread": (lambda rng: rng.normal(size=200) * np.repeat([1, 30], 100), 100, 200),
 }
 
@@ -104,6 +116,12 @@ def test_a_slow_season_is_not_cut_into_lines(shift):
     mean = 3 * np.sin(steps * 2 * np.pi / 100.7) + shift * (steps >= 530)
     found = segment(np.random.default_rng(0).normal(mean))
     assert near(found.change_points, [530] if shift else [])
+
+
+def test_a_staircase_of_small_steps_is_no_line():
+    for seed in SEEDS:
+        found = segment(np.random.default_rng(seed).normal(2 * (np.arange(400) // 50)))
+        assert near(found.change_points, range(50, 400, 50), 10)
 
 
 def test_regular_small_jumps_are_not_taken_for_a_season():
@@ -167,10 +185,14 @@ def test_every_conjugate_family(name):
     assert found.fitted.shape == found.values.shape
     assert np.isfinite(found.forecast(1)).all()
     # The model's own density, at a draw, is close to the summary's.
-    draw = post.guide.sample_posterior(KEY, post.params)
-    site = handlers.trace(handlers.substitute(model, draw)).get_trace(y)["y"]
-    assert site["fn"].log_prob(site["value"]).sum() == pytest.approx(found.log_density.sum(), abs=9)
-    assert site["fn"].sample(KEY).shape == site["value"].shape
+
+    def log_likelihood():
+        draw = post.guide.sample_posterior(KEY, post.params)
+        site = handlers.trace(handlers.substitute(model, draw)).get_trace(y)["y"]
+        assert site["fn"].sample(KEY).shape == site["value"].shape
+        return site["fn"].log_prob(site["value"]).sum()
+
+    assert programs.jit(log_likelihood, calls=1)() == pytest.approx(found.log_density.sum(), abs=9)
 
 
 @pytest.mark.parametrize("y", [[3.0], [3, 4], [1, None, 2], [[1, 2]], [np.nan] * 9 + [1]])

@@ -8,6 +8,7 @@ on the segmentation, and missed changes look like autocorrelation. So trial fits
 settings, and the likelihood of autoregressive residuals decides among their segmentations.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from numpyro_nonparam.engine.segments.design import Design
 from numpyro_nonparam.engine.segments.residuals import FINEST, Noise, Residuals
 from numpyro_nonparam.engine.segments.search import ROUGH, solve
-from numpyro_nonparam.engine.segments.seasons import strongest_period, waves
+from numpyro_nonparam.engine.segments.seasons import Season
 from numpyro_nonparam.engine.segments.steps import Steps, Track
 from numpyro_nonparam.families import Family
 from numpyro_nonparam.families.inputs import Inputs
@@ -37,9 +38,10 @@ _MOST_ROUNDS, _SETTLED = 8, 0.15
 # Past this length, levels are tried only if, on the lines' own segments, they come within this many
 # nats a segment of the lines. They need not win there, since a line can straddle a small jump.
 _LONG, _ALLOWANCE = 2000, 3.0
-# A season has at least this many cycles, and each counts as at most this many independent steps.
-# Segments that mostly meet with a jump of this many standard deviations do not follow one.
-_FEWEST_CYCLES, _STEPS_A_CYCLE, _SHARP = 4, 8, 3.5
+# A series has changes if any well-tempered trial gains this many nats by them, settled or not.
+_DECISIVE = 20.0
+# Noise wanders if it takes this many steps to make an independent one.
+_WANDERING = 10
 # An autoregression's coefficient changes if segments of this many steps differ by this much in it.
 _FEWEST_STEPS, _DISTINCT = 40, 0.5
 
@@ -50,13 +52,14 @@ class Setting(NamedTuple):
     lags: int
     weight: float
     """The power to which the likelihood is raised."""
+    seasons: tuple[Season, ...] = ()
 
     @property
     def family(self) -> Family:
         return self.prior if isinstance(self.prior, Family) else self.prior.family()
 
 
-class _Trial(NamedTuple):
+class Trial(NamedTuple):
     score: float
     setting: Setting
     changes: np.ndarray
@@ -69,16 +72,20 @@ class Trials:
     :param values: steps by columns, with NaN at gaps and outliers.
     :param columns: their names, or ``None`` for a family of plain numbers.
     :param x: checked covariates, as a table, and ``names`` theirs.
+    :param blur: the least variance of each column's rounding.
     """
 
-    def __init__(self, values: np.ndarray, columns: Any, x: Any, names: Any, lags: int) -> None:
+    def __init__(
+        self, values: np.ndarray, columns: Any, x: Any, names: Any, lags: int, blur: Any = 0.0
+    ) -> None:
         self.values, self.columns, self.x, self.lags = values, columns, x, lags
         own = [f"{name} lag {k + 1}".strip() for k in range(lags) for name in columns or [""]]
-        self.names = (*names, *own)
+        self.names, self._highest = (*names, *own), -np.inf
         seen = [column[~np.isnan(column)] for column in values.T]
         spread = np.array([column.std() if np.ptp(column) else 1.0 for column in seen])
         self.units = Units(np.array([np.median(column) for column in seen]), spread)
-        self.rounding = (np.array(list(map(rounding_step, seen))) / spread) ** 2 / 12
+        self.blur = np.maximum(np.array(list(map(rounding_step, seen))) ** 2 / 12, blur)
+        self.rounding = self.blur / spread**2
         variances, memories = np.transpose(list(map(_first_noise, seen)))
         variances, length = variances / spread**2, min(len(values) / 2, 100)
         self.first = Noise(variances, variances, memories.min(), 1.0, length)
@@ -93,67 +100,69 @@ class Trials:
             self.input_units = Inputs.measure(covariates).units
             self.covariates = self.input_units.standardize(covariates)
 
-    def choose(self, trends: tuple[bool, ...]) -> _Trial:
+    def choose(self, trends: tuple[bool, ...]) -> Trial:
         """:param trends: the kinds of segment to try: lines, levels or both, in that order."""
-        best = self._best(trends)
-        return self._seasonal(best, trends) or best
-
-    def _best(self, trends: tuple[bool, ...]) -> _Trial:
         trials = self._descend(trends[0])
         for trend in trends[1:]:
             best = max(trials, key=lambda trial: trial.score)
             least = best.score - _ALLOWANCE * len(best.changes)
-            if len(self.values) <= _LONG or self._residuals(best.changes, trend).score() > least:
+            # What a line leaves of a staircase looks like autocorrelation.
+            is_open = len(self.values) <= _LONG or (len(best.changes) < 3 and best.noise.memory > 1)
+            if is_open or self.residuals(best.changes, trend).score() > least:
                 trials += self._descend(trend)
         # Of settings that agree on the segments, the last is the truest to the noise.
-        return max(reversed(trials), key=lambda trial: trial.score)
+        best = max(reversed(trials), key=lambda trial: trial.score)
+        best = self._unbroken(best, trends) or best
+        if not len(best.changes) and self._highest > best.score + _DECISIVE:
+            broken = [trial for trial in reversed(trials) if len(trial.changes)]
+            return max(broken, key=lambda trial: trial.score, default=best)
+        return best
 
-    def _seasonal(self, best: _Trial, trends: tuple[bool, ...]) -> _Trial | None:
+    def _unbroken(self, best: Trial, trends: tuple[bool, ...]) -> Trial | None:
         """
-        A trial that takes a season for noise, if the best one's segments only follow that season:
-        that is, if a smooth wave on a few segments leaves smaller errors than they do.
+        A trial without changes, if wandering noise alone explains the series better. A random walk
+        has fewer independent steps than any of the floors allows.
         """
-        changes, steps = len(best.changes), len(self.values)
-        if changes < 2 * _FEWEST_CYCLES - 1 or self.covariates is not None:
+        if not len(best.changes):
             return None
-        followed = self._residuals(best.changes, best.setting.trend)
-        if np.median(followed.jumps()) > _SHARP:
+        wholes = [self.residuals(best.changes[:0], trend) for trend in trends]
+        whole = max(wholes, key=Residuals.score)
+        if whole.score() < best.score or (own := whole.noise()).memory < _WANDERING:
             return None
-        whole = self._residuals(best.changes[:0], trends[0])
-        period = strongest_period(whole.values, max(changes / 6, _FEWEST_CYCLES - 0.5), changes)
-        if period is None:
-            return None
-        season = waves(steps, period)
-        fits = Residuals(self.standard, season, self.rounding, best.changes[:0], True).coefficients
-        wave = season @ np.concatenate(fits)[:, 2:].T * self.units.scale
-        adjusted = Trials(self.values - wave, self.columns, None, (), 0)._best(trends)
-        trend, few = adjusted.setting.trend, adjusted.changes
-        error = Residuals(self.standard, season, self.rounding, few, trend).log_error()
-        if 2 * len(few) >= changes or error > followed.log_error():
-            return None
-        noise = self._residuals(few, trend).noise()
-        noise = noise._replace(memory=max(noise.memory, period / _STEPS_A_CYCLE))
-        return self._try(noise, trend, _EFFECTIVE_STEPS[-1])
+        for noise in (own, own._replace(memory=self.count)):
+            if not len((trial := self._try(noise, whole.trend, 2)).changes):
+                return trial
+        return None
 
-    def rival(self, plain: _Trial) -> _Trial:
+    def errors(self, changes: np.ndarray, trend: bool) -> np.ndarray:
+        """What these segments leave of the series, in its units, with NaN at the gaps."""
+        residuals = self.residuals(changes, trend)
+        return np.where(residuals.seen, residuals.values * self.units.scale, np.nan)
+
+    def cleaner(self, changes: np.ndarray, trend: bool) -> Callable[[np.ndarray], np.ndarray]:
+        """The map from any columns to what these segments leave of them, with 0 at the gaps."""
+        gaps = np.where(np.isnan(self.standard).all(axis=1), np.nan, 0)[:, None]
+        return lambda table: Residuals(table + gaps, self.covariates, 0.0, changes, trend).values
+
+    def rival(self, plain: Trial) -> Trial:
         """An autoregression, if its coefficient itself changes; otherwise the trial without one."""
 
         def lead(changes: np.ndarray, *others: tuple[np.ndarray, bool]) -> float:
             without = [(changes, False), (changes, True), *others]
             scores = [Residuals(self.standard, None, self.rounding, *w).score() for w in without]
-            return self._residuals(changes, False).score() - max(scores)
+            return self.residuals(changes, False).score() - max(scores)
 
         steps = len(self.values)
         if steps > _LONG and lead(np.union1d(plain.changes, np.arange(1, 8) * steps // 8)) < 0:
             return plain
         trial = self.choose((False,))
-        residuals = self._residuals(trial.changes, False)
+        residuals = self.residuals(trial.changes, False)
         slopes = residuals.coefficients[0][residuals.counts[:, 0] >= _FEWEST_STEPS, 1]
         if len(slopes) < 2 or np.ptp(slopes) < _DISTINCT:
             return plain
         return trial if lead(trial.changes, (plain.changes, plain.setting.trend)) > 0 else plain
 
-    def _descend(self, trend: bool) -> list[_Trial]:
+    def _descend(self, trend: bool) -> list[Trial]:
         """
         Alternate the segmentation and the noise, under ever lower floors. That
         can overshoot, so every trial that is within a factor of 2 of its own noise is a candidate.
@@ -174,17 +183,20 @@ class Trials:
             trials.append(trial._replace(setting=trial.setting._replace(prior=prior)))
         return trials
 
-    def _try(self, noise: Noise, trend: bool, least: int) -> _Trial:
+    def _try(self, noise: Noise, trend: bool, least: int) -> Trial:
         setting = Setting(self._prior(noise, trend), trend, self.lags, self._weight(noise, least))
         family, steps = setting.family, len(self.values)
         values = self.values.reshape(steps, *family.event_shape)
         track = Track(values, self.x, np.ones(steps, bool), np.full(steps, setting.weight))
         own = Steps.of(family, {}, Design(trend, self.lags), [track])
         changes = solve(own, None, ROUGH, is_rough=True).segmentations.best
-        residuals = self._residuals(changes, trend)
-        return _Trial(residuals.score(), setting, changes, residuals.noise())
+        residuals = self.residuals(changes, trend)
+        trial = Trial(residuals.score(), setting, changes, residuals.noise())
+        if setting.weight < 0.5:
+            self._highest = max(self._highest, trial.score)
+        return trial
 
-    def _residuals(self, changes: np.ndarray, trend: bool) -> Residuals:
+    def residuals(self, changes: np.ndarray, trend: bool) -> Residuals:
         return Residuals(self.standard, self.covariates, self.rounding, changes, trend)
 
     def _weight(self, noise: Noise, least: int) -> float:

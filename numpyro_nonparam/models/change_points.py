@@ -11,7 +11,9 @@ import numpyro
 from numpyro import handlers
 
 from numpyro_nonparam import families
+from numpyro_nonparam.engine.segments.seasons import Season, Waves, aligned
 from numpyro_nonparam.models.change_defaults import Setting, Trials
+from numpyro_nonparam.models.change_seasons import Adjusted, adjust
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.inputs import as_covariates, column_names
 from numpyro_nonparam.ops.outliers import is_ordinary
@@ -26,6 +28,7 @@ def change_points(
     *,
     trend: bool | None = None,
     lags: int | None = None,
+    seasons: bool = True,
     family: Any = None,
     **options: Any,
 ) -> Callable[..., Any]:
@@ -45,6 +48,7 @@ def change_points(
     :param trend: whether segments are lines rather than levels. By default the trials decide.
     :param lags: how many earlier steps to regress on, with coefficients that may change. By
         default none, unless trials on a single column show that its autocorrelation changes.
+    :param seasons: whether to look for seasons, which all the segments then share.
     :param family: a family, or its class, to use as it is, with no trials, masking or tempering.
     :param options: passed to :class:`~numpyro_nonparam.ChangePoints`.
 
@@ -58,44 +62,64 @@ def change_points(
         raise ValueError(f"`trend` must be True, False or None; got {trend!r}.")
     lags, is_robust = None if lags is None else check_lags(lags), family is None
     if is_robust:
-        chosen = _by_trials(y, x, trend, lags)
+        chosen = _by_trials(y, x, trend, lags, seasons)
     else:
         chosen = Setting(_as_family(family, y, x), bool(trend), lags or 0, 1.0)
     training_steps = np.shape(y)[0]
 
     def model(y: Any = None, x: Any = None, *, num_steps: int | None = None) -> None:
         setting = remember("setting", chosen)
-        family, (_, trend, lags, weight) = setting.family, setting
+        family, (_, trend, lags, weight, seasons) = setting.family, setting
         if num_steps is None or y is not None:
             num_steps = next((np.shape(a)[0] for a in (y, x) if a is not None), training_steps)
         segments = ChangePoints("segments", family, num_steps, trend=trend, lags=lags, **options)
-        series, kept = segments.given(x), True
+        series, kept, season = segments.given(x), True, aligned(seasons) if seasons else None
         if y is not None and is_robust:
-            y, kept = _screened(y, series.covariates, family)
+            y, kept, season = _screened(y, series.covariates, family, seasons)
         if y is not None and not isinstance(y, jax.core.Tracer):
             y = series.check(y, "y")
         with numpyro.plate("steps", num_steps), handlers.scale(scale=weight):
-            numpyro.sample("y", series.mask(kept), obs=y)
+            numpyro.sample("y", series.plus(season).mask(kept), obs=y)
 
     model.setting, model.family = chosen, chosen.family  # type: ignore[attr-defined]
     return model
 
 
-def _screened(y: Any, x: Array, family: families.Family) -> tuple[Array, Array]:
-    """The series in the family's shape, and which of its steps are not outliers."""
+def _screened(
+    y: Any, x: Array, family: families.Family, seasons: tuple[Season, ...]
+) -> tuple[Array, Array, Waves | None]:
+    """The series in the family's shape, which of its steps are not outliers, and its season."""
     is_traced = isinstance(y, jax.core.Tracer)
     table = y.reshape(len(y), -1) if is_traced else read_series(y, "y", family.columns).values
-    if is_traced or isinstance(x, jax.core.Tracer):
-        flags, constants = jax.ShapeDtypeStruct((len(y),), bool), jax.lax.stop_gradient((table, x))
-        kept = jax.pure_callback(is_ordinary, flags, *constants, vmap_method="sequential")
-    else:
-        kept = is_ordinary(table, x)
     if table.shape[1] != family.size:
         raise ValueError(f"`y` has {table.shape[1]} columns, but the model expects {family.size}.")
-    return table.reshape(len(table), *family.event_shape), kept
+    season = aligned(seasons) if seasons else None
+
+    def screen(table: Array, x: Array) -> tuple[np.ndarray, Any]:
+        table = np.asarray(table, float)
+        if not seasons:
+            return is_ordinary(table, x), None
+        own = aligned(seasons, table)
+        return is_ordinary(table - own.at(np.arange(len(table))), x), own.amplitudes
+
+    if is_traced or isinstance(x, jax.core.Tracer):
+        shapes = (
+            jax.ShapeDtypeStruct((len(y),), bool),
+            season and jax.ShapeDtypeStruct(season.amplitudes.shape, np.float32),
+        )
+        kept, amplitudes = jax.pure_callback(
+            lambda *data: jax.tree.map(lambda a, s: a.astype(s.dtype), screen(*data), shapes),
+            shapes,
+            *jax.lax.stop_gradient((table, x)),
+            vmap_method="sequential",
+        )
+    else:
+        kept, amplitudes = screen(table, x)
+    season = season and season._replace(amplitudes=amplitudes)
+    return table.reshape(len(table), *family.event_shape), kept, season
 
 
-def _by_trials(y: Any, x: Any, trend: bool | None, lags: int | None) -> Setting:
+def _by_trials(y: Any, x: Any, trend: bool | None, lags: int | None, seasons: bool) -> Setting:
     series, names = read_series(y), ()
     values, columns = series.values, series.columns or tuple(range(series.values.shape[1]))
     if (empty := np.isnan(values).all(axis=0)).any():
@@ -109,12 +133,23 @@ def _by_trials(y: Any, x: Any, trend: bool | None, lags: int | None) -> Setting:
             raise ValueError(f"`x` has {len(x)} rows, but there are {len(values)} steps.")
         x = x.reshape(len(x), -1)
         names = column_names(frame) or tuple(f"x{i}" for i in range(x.shape[1]))
-    values = np.where(is_ordinary(values, x)[:, None], values, np.nan)
-    trials = partial(Trials, values, None if series.flat else columns, x, names)
-    best = trials(lags or 0).choose((True, False) if trend is None else (bool(trend),))
+
+    def trials_of(lags: int, values: np.ndarray, blur: Any = 0.0) -> Trials:
+        values = np.where(is_ordinary(values, x)[:, None], values, np.nan)
+        return Trials(values, None if series.flat else columns, x, names, lags, blur)
+
+    trends = (True, False) if trend is None else (bool(trend),)
+    trials = trials_of(lags or 0, values)
+    found = Adjusted(values, (), trials, trials.choose(trends))
+    found = adjust(found, partial(trials_of, lags or 0), trends) if seasons else found
+    best = found.best
     if lags is None and x is None and not trend and len(columns) == 1 and len(values) >= 80:
-        best = trials(1).rival(best)
-    return best.setting
+        own = found.trials
+        best = Trials(own.values, own.columns, None, (), 1, own.blur).rival(best)
+    # The seasons' coefficients use up some of the steps.
+    used = sum(len(season.amplitudes) for season in found.seasons) / found.trials.count
+    weight = best.setting.weight * max(1 - used, 0.5)
+    return best.setting._replace(weight=weight, seasons=found.seasons)
 
 
 def _as_family(family: Any, y: Any, x: Any) -> families.Family:

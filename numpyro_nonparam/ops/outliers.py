@@ -8,11 +8,19 @@ from numpy.lib.stride_tricks import sliding_window_view
 _WINDOW = 7
 _NEIGHBOURS, _RANK, _PASSES = 21, 7, 2
 _LIMIT, _LEEWAY = 4.5, 1.5
+_PIECE = 4096
+
+
+def _running_rank(values: np.ndarray, window: int, rank: int) -> np.ndarray:
+    """The value of this rank in each full window, sorted in pieces that stay in the cache."""
+    windows = sliding_window_view(values, window)
+    pieces = np.split(windows, np.arange(_PIECE, len(windows), _PIECE))
+    return np.concatenate([np.sort(piece, axis=-1)[:, rank].copy() for piece in pieces])
 
 
 def _running_median(values: np.ndarray, window: int) -> np.ndarray:
     """Of each full window, whose length is odd."""
-    return np.sort(sliding_window_view(values, window), axis=-1)[:, window // 2]
+    return _running_rank(values, window, window // 2)
 
 
 def _around(moves: np.ndarray) -> np.ndarray:
@@ -21,8 +29,7 @@ def _around(moves: np.ndarray) -> np.ndarray:
     is larger. An outlier makes two moves, so a rank below the median is used: the 8th of 21
     absolute differences of a normal is about 2/3 of its standard deviation.
     """
-    windows = sliding_window_view(np.pad(moves, _NEIGHBOURS, "reflect"), _NEIGHBOURS)
-    scales = 1.5 * np.sort(windows, axis=-1)[:, _RANK]
+    scales = 1.5 * _running_rank(np.pad(moves, _NEIGHBOURS, "reflect"), _NEIGHBOURS, _RANK)
     return np.maximum(scales[:-_NEIGHBOURS], scales[_NEIGHBOURS:])
 
 

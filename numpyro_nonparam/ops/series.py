@@ -52,6 +52,30 @@ class Series(NamedTuple):
         return pd.Index([times[-1] + step * int(k) for k in ahead], name=times.name)
 
 
+class Dates(NamedTuple):
+    """A pandas index of periods or zoned times, in a form that a file can hold."""
+
+    ticks: np.ndarray
+    dtype: str
+    zone: str | None
+
+    @classmethod
+    def of(cls, index: Any) -> "Dates | None":
+        if (zone := getattr(index, "tz", None)) is not None:
+            # A zone that has no name, such as one of dateutil's, gives the same instants in UTC.
+            return cls(
+                index.asi8, f"datetime64[{index.unit}]", "UTC" if "(" in str(zone) else str(zone)
+            )
+        return cls(index.asi8, str(index.dtype), None) if hasattr(index, "to_timestamp") else None
+
+    def as_index(self) -> Any:
+        import pandas as pd
+
+        if self.zone is None:
+            return pd.Index(pd.arrays.PeriodArray(np.array(self.ticks), dtype=self.dtype))
+        return pd.DatetimeIndex(self.ticks.view(self.dtype), tz="UTC").tz_convert(self.zone)
+
+
 def split_times(data: Any, name: str = "y") -> tuple[Any, Any]:
     """
     A pandas object without its column of dates, and its times: that column or else its index.

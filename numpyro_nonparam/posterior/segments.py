@@ -4,19 +4,20 @@
 from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from numpyro_nonparam.distributions.util import check_size
-from numpyro_nonparam.engine.segments.design import Design
+from numpyro_nonparam.engine.segments.design import Design, parts_of
 from numpyro_nonparam.engine.segments.search import Solution
 from numpyro_nonparam.engine.segments.steps import Steps, Track, features_of
+from numpyro_nonparam.families import Product
 from numpyro_nonparam.families.base import Family, Incomplete
 from numpyro_nonparam.ops.arrays import Array, take
 from numpyro_nonparam.ops.memory import refuse_large
-from numpyro_nonparam.ops.series import Series, fill_forward, lagged
+from numpyro_nonparam.ops.series import Dates, Series, fill_forward, lagged
 from numpyro_nonparam.posterior.estimates import atom_columns, atom_draws
 from numpyro_nonparam.posterior.series import SeriesSummary
 from numpyro_nonparam.posterior.summary import ENDS, Estimate, Table
@@ -43,6 +44,7 @@ class SegmentSummary(SeriesSummary):
         "atoms",
         "coefficients",
         "log_evidence",
+        "_dates",
     )
 
     def __init__(
@@ -55,6 +57,16 @@ class SegmentSummary(SeriesSummary):
     ) -> None:
         self.series, self._design, self._track = series, design, track
         self._solve, self._variants = solve, variants
+
+    @classmethod
+    def restored(cls, attributes: dict[str, Any], table: Table) -> Self:
+        if dates := attributes.get("_dates"):
+            attributes = attributes | {"change_points": dates.as_index()}
+        return super().restored(attributes, table)
+
+    @cached_property
+    def _dates(self) -> Dates | None:
+        return Dates.of(self.change_points)
 
     @cached_property
     def _solution(self) -> Solution:
@@ -119,7 +131,7 @@ class SegmentSummary(SeriesSummary):
     @cached_property
     def _atom_draws(self) -> dict[str, np.ndarray]:
         draws = [
-            atom_draws(steps.family, steps.posteriors(steps.statistics(self.change_steps)))
+            _draws_by_part(steps.family, steps.posteriors(steps.statistics(self.change_steps)))
             for steps in self._variants() or [self._solution.steps]
         ]
         return {key: np.concatenate([own[key] for own in draws]) for key in draws[0]}
@@ -156,16 +168,22 @@ class SegmentSummary(SeriesSummary):
         """Each step's expected value in its segment, gaps included: ``(steps, columns)``."""
         lags = self._design.lags
         x = self._covariates(lagged(self._known, lags)[0] if lags else None)
-        return np.concatenate(
+        return self._season(0, len(self.values)) + np.concatenate(
             [
                 self._predict(segment, end - start, None if x is None else x[start:end])
                 for segment, (start, end) in enumerate(pairwise(self._bounds))
             ]
         )
 
+    def _season(self, start: int, count: int) -> Any:
+        season = self._track.season
+        return 0 if season is None else season.at(start + np.arange(count))
+
     @property
     def _known(self) -> np.ndarray:
-        return np.where(self._track.kept[:, None], self.values, np.nan)
+        return np.where(
+            self._track.kept[:, None], self.values - self._season(0, len(self.values)), np.nan
+        )
 
     @cached_property
     def log_density(self) -> np.ndarray:
@@ -173,7 +191,8 @@ class SegmentSummary(SeriesSummary):
         Of each step given the others in its segment, outliers included. It is 0 at a gap, and at a
         step that lags one.
         """
-        (values, _, kept, weights), steps = self._track, self._solution.steps
+        (_, _, kept, weights, _), steps = self._track, self._solution.steps
+        values = self._track.adjusted
         earlier, is_known = self._design.earlier(values, kept)
         features, log_base = features_of(self._family, values, self._covariates(earlier))
         features *= np.reshape(is_known, (-1, 1))
@@ -216,4 +235,36 @@ class SegmentSummary(SeriesSummary):
             draws = self._predict(last, _PATHS, take(own, slice(1, None)), rng)
             found.append([mean[0], *np.quantile(draws, ENDS, axis=0, method="inverted_cdf")])
             paths = np.hstack([np.vstack([mean, draws]), paths])[:, : paths.shape[1]]
-        return self._ahead(Estimate(*np.swapaxes(found, 0, 1)))
+        bounds = self._carried_on(np.swapaxes(found, 0, 1))
+        return self._ahead(Estimate(*bounds + self._season(len(self.values), steps)))
+
+    def _carried_on(self, forecast: np.ndarray) -> np.ndarray:
+        """
+        Tempering stands for autocorrelated residuals. So under it the last segment's residuals go
+        on as a first-order autoregression, if they are clearly one.
+
+        :param forecast: the mean and the ends, each of steps by columns.
+        """
+        is_real = all(part.is_real for part, _ in parts_of(self._family))
+        if self._design.lags or not is_real or np.max(self._track.weights) >= 1:
+            return forecast
+        errors = (self._known + self._season(0, len(self.values)) - self.fitted)[self._bounds[-2] :]
+        seen, errors = ~np.isnan(errors), np.nan_to_num(errors)
+        squares = errors[1:] ** 2 * seen[:-1] + errors[:-1] ** 2 * seen[1:]
+        rho = 2 * (errors[1:] * errors[:-1]).sum(axis=0) / (squares.sum(axis=0) + 1e-300)
+        rho = np.where(rho**2 * (seen[1:] & seen[:-1]).sum(axis=0) > 4, rho.clip(-1, 1), 0)
+        ages = seen[::-1].argmax(axis=0)
+        shares = rho ** (ages + np.arange(1, forecast.shape[1] + 1)[:, None])
+        mean = forecast[0] + shares * errors[-1 - ages, np.arange(len(ages))]
+        return mean + (forecast - forecast[0]) * np.sqrt(1 - shares**2)
+
+
+def _draws_by_part(family: Family, posteriors: Any) -> dict[str, np.ndarray]:
+    """The parts of a product are often alike, and so can share one small compiled program."""
+    if not isinstance(family, Product):
+        return atom_draws(family, posteriors)
+    return {
+        f"{label}/{key}": draws
+        for label, part, own in zip(family.labels, family.parts, posteriors, strict=True)
+        for key, draws in atom_draws(part, own).items()
+    }

@@ -13,6 +13,7 @@ import scipy.sparse
 from numpyro.distributions import Distribution, constraints
 
 from numpyro_nonparam.engine.segments.design import Design, parts_of
+from numpyro_nonparam.engine.segments.seasons import Waves
 from numpyro_nonparam.families import Family, Product
 from numpyro_nonparam.ops.arrays import Array, namespace
 from numpyro_nonparam.ops.inputs import as_numbers
@@ -33,6 +34,7 @@ class Segmented(Distribution):
     atoms: Array
     covariates: Array = None
     kept: Array
+    season: Waves | None = None
 
     def tree_flatten(self) -> tuple[Any, Any]:
         return (), self
@@ -58,6 +60,16 @@ class Segmented(Distribution):
         masked.kept = self.kept & (mask if isinstance(mask, jax.core.Tracer) else np.asarray(mask))
         return masked
 
+    def plus(self, season: Waves | None) -> "Segmented":
+        """The distribution of the series with this season added, which all its segments share."""
+        series = copy.copy(self)
+        series.season = season
+        return series
+
+    def _offset(self) -> Array:
+        steps = np.arange(self.batch_shape[0])
+        return 0 if self.season is None else self.season.at(steps).reshape(self.shape())
+
     def check(self, data: Any, name: str) -> np.ndarray:
         """The series as an array that the family can score, or an error that says why not."""
         data = data.toarray() if scipy.sparse.issparse(data) else split_times(data, name)[0]
@@ -81,7 +93,7 @@ class Segmented(Distribution):
     def density_inputs(self, value: Array) -> Any:
         """What :meth:`log_prob` reads, less the constants."""
         leaves = jax.tree.leaves(
-            (self.family, self.changes, self.atoms, self.covariates, self.kept, value)
+            (self.family, self.changes, self.atoms, self.covariates, self.kept, self.season, value)
         )
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
@@ -90,6 +102,7 @@ class Segmented(Distribution):
             self._check_shape(value, "value")
         else:
             value = self.check(value, "value")
+        value = value - self._offset()
         xp, (family, centre) = namespace(value, self.kept), _centred(self.family)
         earlier, is_known = self.design.earlier(value, self.kept)
         counts = self.kept & is_known & ~xp.isnan(value).reshape(len(value), -1).all(axis=1)
@@ -104,7 +117,7 @@ class Segmented(Distribution):
         self.design.check(self.family, self.covariates, self.batch_shape[0])
         draw = partial(_sample, self.design, self.family, self.changes, self.atoms, self.covariates)
         draws = jax.vmap(draw)(jax.random.split(key, math.prod(sample_shape)))
-        return draws.reshape(self.shape(sample_shape))
+        return draws.reshape(self.shape(sample_shape)) + self._offset()
 
 
 def _centred(family: Family) -> tuple[Family, Array]:

@@ -104,6 +104,16 @@ def test_any_segments_statistics():
         np.testing.assert_allclose(statistics, steps.cells(bounds)[int(start > 0), 0])
 
 
+def test_long_series_are_summed_in_pieces(monkeypatch):
+    whole, bounds = CASES["everything"]()[0], np.array([0, 2, 3, 9, 10])
+    expected = whole.cells(bounds)
+    monkeypatch.setattr("numpyro_nonparam.engine.segments.steps._PIECE", 1)
+    monkeypatch.setattr("numpyro_nonparam.engine.segments.steps._FEWEST_ROWS", 3)
+    pieces = CASES["everything"]()[0]
+    np.testing.assert_allclose(pieces.cells(bounds), expected)
+    assert pieces.log_base == pytest.approx(whole.log_base)
+
+
 def levels(length, changes, sizes, seed):
     rng = np.random.default_rng(seed)
     jumps = np.zeros(length)

@@ -8,6 +8,7 @@ from numpyro.infer import Predictive, log_likelihood
 from scipy import stats
 
 from numpyro_nonparam import Posterior, models, plots
+from numpyro_nonparam.ops import programs
 from tests.helpers import fit, fit_svi
 from tests.segment_helpers import autoregressive, near, segment
 
@@ -28,6 +29,14 @@ def test_coefficients_fitted_line_and_forecast_match_least_squares():
     mean, low, high = found.forecast(3)
     np.testing.assert_allclose(mean, line.intercept + line.slope * np.arange(200, 203), atol=0.02)
     np.testing.assert_allclose(high - low, 3.29 * residuals.std(), rtol=0.07)
+
+
+def test_the_forecast_of_wandering_noise_starts_from_its_last_value():
+    y = autoregressive(np.random.default_rng(0), 2000, 0.9)
+    mean, low, high = segment(y).forecast(5)
+    shares = 0.9 ** np.arange(1, 6)
+    np.testing.assert_allclose(mean, shares * y[-1], atol=0.15)
+    np.testing.assert_allclose(high - low, 3.29 * np.sqrt(1 - shares**2), rtol=0.12)
 
 
 def test_covariates_by_name():
@@ -60,7 +69,8 @@ def test_an_autoregression_that_changes_sign():
     mean, low, high = found.forecast(12)
     np.testing.assert_allclose(mean, intercept + slope * np.r_[y[-1], mean[:-1]])
     assert (high - low)[-1] / (high - low)[0] == pytest.approx((1 - slope**2) ** -0.5, rel=0.1)
-    copies = Predictive(model, guide=post.guide, params=post.params, num_samples=20)(KEY)["y"]
+    predict = Predictive(model, guide=post.guide, params=post.params, num_samples=20)
+    copies = np.asarray(programs.jit(lambda: predict(KEY)["y"], calls=1)())
     products = np.mean(copies[:, 1:] * copies[:, :-1], axis=0) / copies.var()
     assert (products[:290].mean(), products[310:].mean()) == pytest.approx((0.8, -0.8), abs=0.2)
 
@@ -117,6 +127,50 @@ def test_saving_and_loading(tmp_path):
     np.testing.assert_array_equal(
         loaded.on(other)["segments"].change_probs, post.on(other)["segments"].change_probs
     )
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.period_range("2020-01-06", periods=40, freq="W"),
+        pd.date_range("2020-03-20", periods=40, tz="Europe/Paris"),
+    ],
+)
+def test_loaded_change_points_keep_the_kind_of_their_index(index, tmp_path):
+    y = pd.Series(np.random.default_rng(0).normal(np.repeat([0, 8], 20)), index)
+    fit(model := models.change_points(y), y).save(tmp_path / "fit")
+    found = Posterior.load(tmp_path / "fit", model)["segments"].change_points
+    pd.testing.assert_index_equal(found, index[[20]])
+
+
+def test_a_season_is_in_the_fit_the_forecast_the_model_and_the_file(tmp_path):
+    steps, week = np.arange(154), np.array([2, 3, 1, 2, 15, -8, -6])
+    mean = (week[steps % 7] + 4 * (steps >= 60))[:, None] * [1, -2]
+    y = np.random.default_rng(0).normal(mean[:140], 0.5)
+    y[[9, 80], 0], y[30, 1] = np.nan, 40
+    post = fit(model := models.change_points(y), y)
+    found = post["segments"]
+    assert [season.period for season in model.setting.seasons] == [7]
+    assert found.change_points.tolist() == [60]
+    assert 30 in found.outliers and len(found.outliers) < 3  # the peaks of the week are none
+    np.testing.assert_allclose(found.fitted, mean[:140], atol=0.4)
+    np.testing.assert_allclose(found.forecast(14).mean, mean[140:], atol=0.4)
+
+    def traced_means(y):
+        draws = post.guide.sample_posterior(KEY, post.params, sample_shape=(30,))
+        copies = Predictive(model, draws)(KEY)["y"]
+        return copies.mean(axis=0), log_likelihood(model, draws, y)["y"].mean(axis=0)
+
+    copies, traced = map(np.asarray, programs.jit(traced_means, calls=1)(y))
+    np.testing.assert_allclose(copies, mean[:140], atol=0.8)
+    expected = np.nansum(stats.norm.logpdf(y, mean[:140], 0.5), axis=1)
+    expected[found.outliers] = 0
+    assert np.abs(traced / model.setting.weight - expected).mean() < 0.3
+    post.save(tmp_path / "fit")
+    loaded = Posterior.load(tmp_path / "fit", models.change_points(y, seasons=False))
+    later = loaded.on(y[45:])["segments"]  # it starts on another day of the week
+    assert later.change_points.tolist() == [15]
+    np.testing.assert_allclose(later.fitted, mean[45:140], atol=0.6)
 
 
 def test_a_fit_of_levels_loads_into_a_model_whose_rows_gave_lines(tmp_path):

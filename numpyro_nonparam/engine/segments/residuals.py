@@ -41,7 +41,7 @@ class Residuals:
         self,
         values: np.ndarray,
         covariates: np.ndarray | None,
-        rounding: np.ndarray,
+        rounding: np.ndarray | float,
         changes: np.ndarray,
         trend: bool,
     ) -> None:
@@ -59,7 +59,7 @@ class Residuals:
             fits = np.linalg.solve(gram, self._sum(own * column[:, None])[..., None])[..., 0]
             self.coefficients.append(fits)
             column -= (own * fits[labels]).sum(axis=1)
-        self.counts, self.fitted = self._sum(1.0 * self.seen), values - self.values
+        self.counts = self._sum(1.0 * self.seen)
         # Each residual's forerunner is the last one that was seen in its segment.
         latest = np.maximum.accumulate(np.where(self.seen, np.arange(steps)[:, None], -1))
         latest = np.vstack([np.full_like(latest[:1], -1), latest[:-1]])
@@ -68,12 +68,6 @@ class Residuals:
 
     def _sum(self, by_step: np.ndarray) -> np.ndarray:
         return np.add.reduceat(by_step, self.starts)
-
-    def jumps(self) -> np.ndarray:
-        """The fit's largest move at each change, in standard deviations. At a gap it is 0."""
-        variances = (self.values**2).sum(axis=0) / self.counts.sum(axis=0) + self.floor
-        moves = np.nan_to_num(self.fitted[self.starts[1:]] - self.fitted[self.starts[1:] - 1])
-        return np.abs(moves / np.sqrt(variances)).max(axis=1)
 
     def log_error(self) -> float:
         """
@@ -128,10 +122,15 @@ class Residuals:
         changes, rhos = len(self.starts) - 1, _CORRELATIONS
         total = Hazards.unknown(changes, len(self.values)).log_prior(np.array([changes]))[0]
         columns = self.values.T, self.before.T, self.follows.T, self.counts.T, self.floor
-        for own, before, follows, counts, floor in zip(*columns, strict=True):
+        for own, before, follows, counts, floor, lines in zip(
+            *columns, self.coefficients, strict=True
+        ):
             parts = own**2, own * before, before**2 - own**2 * ~follows
             now, cross, earlier = map(self._sum, parts)
             squares = now - 2 * rhos * cross + rhos**2 * earlier + counts * floor
+            if self.trend:  # the best line through wandering noise is not that of least squares
+                drifts = self._sum(own * follows) - rhos * self._sum(before)
+                squares -= rhos * drifts**2 / np.maximum(counts, 1)
             pooled = (
                 squares.sum(axis=1)
                 / max(counts.sum(), 1)
@@ -141,8 +140,30 @@ class Residuals:
             shapes = (_POOLED + counts) / 2
             fits = gammaln(shapes) + _POOLED / 2 * np.log(prior) - shapes * np.log(prior + squares)
             fits = fits.sum(axis=1) + np.count_nonzero(counts) / 2 * np.log1p(-(rhos[:, 0] ** 2))
-            total += fits.max() - self.size / 2 * (1 + np.log(np.maximum(counts, 1))).sum()
+            fits -= self.size / 2 * (1 + np.log(np.maximum(counts, 1))).sum()
+            if self.size == 1 and changes > 2:
+                precisions = counts * (1 - rhos) ** 2 / (pooled[:, None] + FINEST)
+                fits += _staircase_gain(lines[:, 0], precisions, counts)
+            total += fits.max()
         return total
+
+
+def _staircase_gain(levels: np.ndarray, precisions: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """
+    Levels that rise in equal steps take two coefficients, and one variance. This is what that
+    saves, less its misfit, or 0: for each row of the levels' precisions.
+    """
+    total = precisions.sum(axis=1, keepdims=True) + FINEST
+    places, levels = (
+        own - (precisions * own).sum(axis=1, keepdims=True) / total
+        for own in (np.arange(len(levels)), levels)
+    )
+    rise = (precisions * places * levels).sum(axis=1) ** 2
+    rise /= (precisions * places**2).sum(axis=1) + FINEST
+    misfit = (precisions * levels**2).sum(axis=1) - rise
+    costs = np.log(np.maximum(counts, 1)) + np.log1p(counts / _POOLED)
+    # Wandering residuals make any levels look even.
+    return np.maximum(np.sort(costs)[:-2].sum() - misfit, 0) / 2 * (_CORRELATIONS[:, 0] < 1 / 3)
 
 
 def _quiet_share(squares: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -14,14 +14,15 @@ import numpy as np
 
 from numpyro_nonparam.engine.segments.chain import forward
 from numpyro_nonparam.engine.segments.hazard import Hazards, typical_log_odds
+from numpyro_nonparam.engine.segments.screening import screen, sharpest
 from numpyro_nonparam.engine.segments.segmentations import Segmentations
-from numpyro_nonparam.engine.segments.steps import Steps, older
+from numpyro_nonparam.engine.segments.steps import Steps
 
 TOLERANCE, ROUGH = 0.005, 0.15
 
 # Every step is a node while the squared length times the number of statistics is under this.
 _AFFORDABLE = 6e6
-_GRID, _PIECES, _NARROWEST = 96, 8, 4
+_GRID, _PIECES, _MOST_PIECES, _HEAVY = 96, 8, 48, 0.3
 # Each round scores everything again, so it also divides the nodes that are this near the tolerance.
 _FORESIGHT = 5
 # A node with less probability than this is left out of later rounds. The second is for a
@@ -60,11 +61,14 @@ def solve(
     # 0 is a step that is no node, 1 a node that was ruled out, and 2 a node in use.
     state = np.full(length + 1, 2 * is_complete, np.int8)
     grid = np.r_[1, length - 1, np.linspace(0, length, _GRID + 1).astype(int)]
-    suspects, scores = (np.zeros((3, 0), int), np.zeros(0)) if is_complete else _screen(steps)
+    suspects, scores = (np.zeros((3, 0), int), np.zeros(0)) if is_complete else screen(steps)
     # A change shows in a pair or two of windows of each size, which gives a first count.
     sizes = np.log2(suspects[1] - suspects[0]).astype(int)
-    changes = np.bincount(sizes[scores > 0]).max(initial=1) if hazard is None else hazard * length
-    wanted = grid
+    is_new = np.diff(suspects[0], prepend=-length) != suspects[1] - suspects[0]
+    counts = np.bincount(sizes[scores > 0], np.where(is_new, 1, 0.1)[scores > 0])
+    changes = counts.max(initial=1) if hazard is None else hazard * length
+    is_flagged = scores + np.log(changes + 1) > 0
+    wanted = sharpest(steps, suspects[:, is_flagged], scores[is_flagged])
     for _ in range(_MOST_ROUNDS):
         flagged = suspects[:, scores + np.log(changes + 1) > 0].ravel()
         state[np.r_[grid, wanted, flagged[state[flagged] == 0]]] = 2
@@ -81,9 +85,13 @@ def solve(
         # Among many changes, some node is always a little over. It does not earn another round.
         is_open = (np.diff(known) > 1) | (state[known[1:]] < 2) | (state[known[:-1]] < 2)
         over = np.maximum(excess[:-1], excess[1:])[is_open]
-        if is_settled and over[over > 1].sum() <= changes / 5 and np.all(over * tolerance < 0.3):
+        # One that may hold a whole change does, unless the search is rough and such nodes are rare.
+        is_heavy = over * tolerance >= _HEAVY
+        is_placed = is_heavy.sum() <= (changes / 25 if is_rough else 0)
+        if is_settled and is_placed and over[(over > 1) & ~is_heavy].sum() <= changes / 5:
             break
-        wanted = _between(known, _FORESIGHT * excess)
+        most = np.where(probs[known] < _HEAVY, _PIECES, _MOST_PIECES)
+        wanted = _between(known, np.minimum(_FORESIGHT * excess, most))
         if not is_complete:
             state[nodes[probs[nodes] < (_DEAD if tolerance < ROUGH else _UNLIKELY)]] = 1
     change_probs = np.interp(np.arange(length), known, (probs / widths)[known])
@@ -106,40 +114,16 @@ def _given_nodes(
     return segmentations
 
 
-def _between(known: np.ndarray, excess: np.ndarray) -> np.ndarray:
+def _between(known: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """
     The nodes that hold too much, their neighbours, and new nodes in the gaps between them.
 
-    :param excess: each node's probability over the most that it may hold.
+    :param shares: into how many pieces each node should be divided.
     """
-    pieces = np.ceil(np.minimum(np.maximum(excess[:-1], excess[1:]), _PIECES))
+    pieces = np.ceil(np.maximum(shares[:-1], shares[1:]))
     gaps = np.flatnonzero(pieces > 1)
-    shares = np.minimum(np.arange(_PIECES + 1)[:, None] / pieces[gaps], 1)
-    return (known[gaps] + shares * np.diff(known)[gaps]).round().astype(int).ravel()
-
-
-def _screen(steps: Steps) -> tuple[np.ndarray, np.ndarray]:
-    """
-    Find where neighbouring windows differ, at every scale, so that no short segment hides
-    between the first nodes.
-
-    :return: the bounds of each such pair of windows, and the log of the chance that they hold a
-        change, in a series that expects one, over the chance that earns a node.
-    """
-    bounds = np.r_[np.arange(0, len(steps), _NARROWEST), len(steps)]
-    cells = steps.cells(bounds)
-    alone, suspects, scores = steps.score(cells[:, 0]), [], []
-    while len(cells) > 1:
-        pairs = cells[:-1] + older(cells[1:], bounds[1])
-        together = steps.score(pairs[:, 0])
-        log_factors = alone[:-1] + alone[1:] - together
-        own = np.flatnonzero(log_factors > 2)
-        suspects.append(bounds[own + np.arange(3)[:, None]])
-        scores.append(log_factors[own] + np.log(bounds[1] / len(steps) / 0.03))
-        rest = slice(len(cells) // 2 * 2, None)
-        cells, alone = np.r_[pairs[::2], cells[rest]], np.r_[together[::2], alone[rest]]
-        bounds = np.r_[bounds[:-1:2], bounds[-1]]
-    return np.hstack(suspects), np.hstack(scores)
+    cuts = np.minimum(np.arange(_MOST_PIECES + 1)[:, None] / pieces[gaps], 1)
+    return (known[gaps] + cuts * np.diff(known)[gaps]).round().astype(int).ravel()
 
 
 def tuned(steps: Steps, hazard: float | None) -> Steps:

@@ -1,33 +1,171 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Finding a season that short segments may have been made to follow."""
+"""
+Finding a series' seasons, as sums of harmonics.
 
+They are sought in the moves from step to step, which a trend or a change hardly touches.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
 import numpy as np
 
-_PADDING, _HARMONICS = 16, 2
-# Of a peak over the median. Among a thousand frequencies, chance reaches about 11.
-_PROMINENCE = 15
+from numpyro_nonparam.ops.arrays import Array
+
+_FEWEST_CYCLES, _PADDING, _HARMONICS = 2.7, 8, 12
+# A longer season keeps only its first few harmonics, or regular changes would pass for one.
+SHORT, _SMOOTH = 32, 4
+# In units of the spectrum around it: what a harmonic must reach, and all of them gain over that.
+_FAINT, _PROMINENT = 4.0, 6.0
+_MOST_SHIFTS = 1000
 
 
-def strongest_period(residuals: np.ndarray, fewest: float, most: float) -> float | None:
-    """
-    The peak of the periodogram of the columns' differences, if it stands out.
+class Waves(NamedTuple):
+    """A sum of sinusoids in the position of a step."""
 
-    :param residuals: steps by columns, with 0 at the gaps.
-    :param fewest: the least number of cycles in the series, and ``most`` the greatest.
-    """
-    steps = len(residuals)
-    # Sums over blocks that are short beside the period keep the padded transform small.
-    block = max(int(steps / most / 8), 1)
-    sums = np.add.reduceat(residuals, np.arange(0, steps, block))
-    size = 2 ** int(np.ceil(np.log2(_PADDING * len(sums))))
-    cycles = np.fft.rfftfreq(size, block) * steps
-    powers = (np.abs(np.fft.rfft(sums, size, axis=0)) ** 2).sum(axis=1) * cycles**2
-    band = np.flatnonzero((fewest <= cycles) & (cycles <= most))
-    peak = band[powers[band].argmax()]
-    return steps / cycles[peak] if powers[peak] > _PROMINENCE * np.median(powers[band]) else None
+    frequencies: np.ndarray
+    """In cycles a step."""
+    amplitudes: Array
+    """Of the cosines and then of the sines, for each column."""
+
+    def at(self, steps: np.ndarray) -> Array:
+        """Its values, as steps by columns."""
+        design = _sinusoids(steps, self.frequencies)
+        if isinstance(self.amplitudes, np.ndarray):
+            return design @ self.amplitudes
+        return jnp.matmul(design, self.amplitudes, precision="highest")
 
 
-def waves(steps: int, period: float) -> np.ndarray:
-    """The covariates of a smooth season. More harmonics would pass a square wave for one."""
-    angles = 2 * np.pi / period * np.outer(np.arange(steps), np.arange(1, _HARMONICS + 1))
-    return np.hstack([np.sin(angles), np.cos(angles)])
+class Season(NamedTuple):
+    """It holds plain numbers, so that a file loads into a model that found other seasons."""
+
+    period: float
+    """In steps."""
+    harmonics: tuple[int, ...]
+    amplitudes: Any = ()
+    """As in :class:`Waves`."""
+    origin: float = 0.0
+    """The :meth:`shift` of the series that it was fitted to."""
+
+    def waves(self, shift: float = 0.0) -> Waves:
+        """The season as seen from this many steps later."""
+        frequencies = np.array(self.harmonics) / self.period
+        cosines, sines = np.split(np.array(self.amplitudes), 2)
+        turned = (cosines + 1j * sines) * np.exp(-2j * np.pi * shift * frequencies)[:, None]
+        return Waves(frequencies, np.vstack([turned.real, turned.imag]))
+
+    def shift(self, moves: np.ndarray) -> float:
+        """How far into the cycle the series with these :func:`moves_of` seems to start."""
+        is_whole = self.period % 1 == 0 and self.period < _MOST_SHIFTS
+        shifts = np.linspace(0, self.period, int(self.period) if is_whole else 360, endpoint=False)
+        design = np.diff(_sinusoids(np.arange(len(moves) + 1), self.waves().frequencies), axis=0)
+        each = np.array([self.waves(shift).amplitudes for shift in shifts])
+        errors = each * (design.T @ design @ each - 2 * design.T @ moves)
+        spreads = (moves**2).sum(axis=0)
+        return float(shifts[(errors.sum(axis=1) / np.where(spreads, spreads, 1)).sum(1).argmin()])
+
+    def fitted(self, errors: np.ndarray, clean: Callable[[np.ndarray], np.ndarray]) -> "Season":
+        """
+        A least-squares step on the amplitudes.
+
+        :param errors: what the season leaves of the series, after ``clean``.
+        :param clean: the linear map that removes all but the season from steps by columns.
+        """
+        design = clean(_sinusoids(np.arange(len(errors)), np.array(self.harmonics) / self.period))
+        step = np.linalg.lstsq(design, errors, rcond=1e-6)[0]
+        step += self.amplitudes or 0
+        return self._replace(amplitudes=tuple(map(tuple, step.tolist())))
+
+
+def aligned(seasons: tuple[Season, ...], values: np.ndarray | None = None) -> Waves:
+    """The sum of the seasons, each in step with this series, or else with its own."""
+    moves = None if values is None else moves_of(values)
+    each = [s.waves(0.0 if moves is None else s.shift(moves) - s.origin) for s in seasons]
+    cosines, sines = zip(*(np.split(own.amplitudes, 2) for own in each), strict=True)
+    return Waves(np.hstack([own.frequencies for own in each]), np.vstack([*cosines, *sines]))
+
+
+def moves_of(values: np.ndarray) -> np.ndarray:
+    """Each column's differences, less their mean, with jumps and lone outliers cut down to size."""
+    moves = np.zeros((len(values) - 1, values.shape[1]))
+    for own, column in zip(moves.T, values.T, strict=True):
+        if len(seen := np.flatnonzero(~np.isnan(column))) > 1:
+            own[:] = np.diff(np.interp(np.arange(len(column)), seen, column[seen]))
+            middle = np.median(own)
+            reach = 2 * np.quantile(np.abs(own - middle), 0.92)
+            own[:] = own.clip(middle - reach, middle + reach)
+            own -= own.mean()
+    return moves
+
+
+def strongest_season(values: np.ndarray) -> Season | None:
+    """The season whose harmonics stand out most in the periodogram of the moves, if any does."""
+    if len(values) < 4 * _FEWEST_CYCLES:
+        return None
+    moves = moves_of(values)
+    heights = _relative_periodogram(moves)
+    size, lowest = 2 * (len(heights) - 1), _FEWEST_CYCLES / len(values)
+    first = int(np.ceil(lowest * size))
+    # The highest peak may be any harmonic.
+    orders, peak = np.arange(1, _HARMONICS + 1), (first + heights[first:].argmax()) / size
+    bases = (peak + np.linspace(-0.5, 0.5, 49) / len(values)) / orders[:, None]
+    places = (bases[..., None] * orders * size).round().astype(int)
+    gains = np.maximum(heights.take(places, mode="clip") - _FAINT, 0)
+    gains *= (places <= size / 2 + 1) & ((bases[..., None] * SHORT > 1) | (orders <= _SMOOTH))
+    # A longer period offers more harmonics, of which some are high by chance.
+    charges = _FAINT * (orders > 1) + 2 * np.log(orders)
+    totals = (gains.sum(axis=-1) - charges[:, None]) * (bases >= lowest)
+    best = np.unravel_index(totals.argmax(), totals.shape)
+    if totals[best] < _PROMINENT + np.log(len(values)):
+        return None
+    harmonics = orders[gains[best] > 0]
+    padded = np.vstack([np.zeros_like(moves[:1]), moves])
+    period = _exact_period(padded, float(1 / bases[best]), harmonics)
+    if period % 1 == 0 and period <= SHORT and len(harmonics) > 2:  # a profile of any shape
+        harmonics = np.arange(1, period // 2 + 1).astype(int)
+    return Season(period, tuple(harmonics.tolist())).fitted(padded, _differences)
+
+
+def _relative_periodogram(moves: np.ndarray) -> np.ndarray:
+    """Over its running median, so that noise of any colour is about 1. The largest column's."""
+    padding = _PADDING if moves.size < 50_000 else 2
+    size, heights = 2 ** int(np.ceil(np.log2(padding * len(moves)))), np.zeros(1)
+    centres = np.unique(np.geomspace(size / len(moves), size / 2, 40).astype(int))
+    reaches = np.maximum(centres // 4, 10 * size // len(moves))
+    windows = [slice(max(c - r, 1), c + r) for c, r in zip(centres, reaches, strict=True)]
+    for column in moves.T:
+        powers = np.abs(np.fft.rfft(column, size)) ** 2
+        medians = [np.median(powers[own]) for own in windows]
+        noise = np.interp(np.arange(len(powers)), centres, medians) / np.log(2)
+        heights = np.maximum(heights, powers / (noise + 1e-9 * powers.max() + 1e-300))
+    return heights - np.log(moves.shape[1])
+
+
+def _exact_period(moves: np.ndarray, period: float, harmonics: np.ndarray) -> float:
+    """Gauss-Newton steps on the frequency. It is a whole number of steps unless clearly not."""
+    steps, spreads = np.arange(len(moves)), moves.std(axis=0)
+    moves, frequency, error = moves / np.where(spreads, spreads, 1), 1 / period, 0.0
+    for _ in range(3):
+        design = _differences(_sinusoids(steps, harmonics * frequency))
+        amplitudes = np.linalg.lstsq(design, moves, rcond=1e-6)[0]
+        cosines, sines = np.split(2 * np.pi * np.tile(harmonics, 2)[:, None] * amplitudes, 2)
+        slopes = design @ np.vstack([sines, -cosines]) * (steps - steps.mean())[:, None]
+        errors, curvature = moves - design @ amplitudes, (slopes**2).sum() + 1e-300
+        frequency += np.clip(
+            (errors * slopes).sum() / curvature, -0.2 / len(steps), 0.2 / len(steps)
+        )
+        error = errors.std() / np.sqrt(curvature)
+    whole = max(round(1 / frequency), 2)
+    is_whole = abs(frequency - 1 / whole) * len(steps) < np.clip(4 * error * len(steps), 0.1, 0.3)
+    return float(whole if (is_whole and whole <= SHORT) or whole == 2 else 1 / frequency)
+
+
+def _differences(values: np.ndarray) -> np.ndarray:
+    moves = np.diff(values, axis=0)
+    return np.vstack([np.zeros_like(values[:1]), moves - moves.mean(axis=0)])
+
+
+def _sinusoids(steps: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    angles = 2 * np.pi * np.outer(steps, frequencies)
+    return np.hstack([np.cos(angles), np.sin(angles)])

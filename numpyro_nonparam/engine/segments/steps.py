@@ -9,10 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_nonparam.engine.segments.design import Design, parts_of
+from numpyro_nonparam.engine.segments.seasons import Waves
 from numpyro_nonparam.families import Multinomial
 from numpyro_nonparam.families.base import Family, Hyper, Parameters
-from numpyro_nonparam.ops.arrays import Array
+from numpyro_nonparam.ops.arrays import Array, take
 from numpyro_nonparam.ops.memory import refuse_large
+
+_PIECE, _FEWEST_ROWS = 2**16, 4096
 
 
 class Track(NamedTuple):
@@ -25,6 +28,14 @@ class Track(NamedTuple):
     """False at the steps that are masked."""
     weights: Array
     """The power to which each step's likelihood is raised."""
+    season: Waves | None = None
+
+    @property
+    def adjusted(self) -> Array:
+        """The values less their season."""
+        if self.season is None:
+            return self.values
+        return self.values - self.season.at(np.arange(len(self.values))).reshape(self.values.shape)
 
 
 def features_of(family: Family, values: np.ndarray, covariates: Array) -> tuple[Array, Array]:
@@ -59,23 +70,19 @@ class Steps:
     def of(cls, family: Family, hyper: Hyper, design: Design, tracks: list[Track]) -> "Steps":
         """The statistics of series that share their segments and parameters."""
         steps, length = len(tracks[0].values), family.natural(family.prior(hyper)).shape[-1]
-        refuse_large("The steps' statistics", (steps, length), 64, "Use fewer columns.")
+        refuse_large("The steps' statistics", (steps, length), 32, "Use fewer columns.")
         terms, log_base = np.zeros((steps, 3 if design.trend else 1, length)), 0.0
-        for values, given, kept, weights in tracks:
+        for track in tracks:
+            values, (_, given, kept, weights, _) = track.adjusted, track
             earlier, is_known = design.earlier(values, kept)
             weights = weights * kept * is_known
             values = np.where((weights > 0).reshape(-1, *(1,) * (values.ndim - 1)), values, np.nan)
             _refuse_partial_gaps(family, values)
-            (now, base), *others = (
-                features_of(family, values, design.covariates(np.full(steps, age), given, earlier))
-                for age in (0.0, 1.0 * steps, -1.0 * steps)[: terms.shape[1]]
-            )
-            own = [now]
-            if design.trend:
-                after, before = (features - now for features, _ in others)
-                own += [(after - before) / (2 * steps), (after + before) / (2 * steps**2)]
-            terms += np.stack(own, axis=1) * weights[:, None, None]
-            log_base += np.sum(weights * base)
+            for own in _pieces(steps, terms[0].size):
+                inputs = take((values, given, earlier), own)
+                unweighted, base = _terms_of(family, design, steps, *inputs)
+                terms[own] += unweighted * weights[own, None, None]
+                log_base += np.sum(weights[own] * base)
         return cls(family, hyper, terms, log_base)
 
     def __len__(self) -> int:
@@ -88,7 +95,12 @@ class Steps:
     def cells(self, bounds: np.ndarray) -> np.ndarray:
         """The terms of each stretch between these bounds, in the age of its first step."""
         ages = np.arange(len(self)) - np.repeat(bounds[:-1], np.diff(bounds))
-        return np.add.reduceat(older(self.terms, ages), bounds[:-1])
+        cells = np.zeros((len(bounds) - 1, *self.terms.shape[1:]))
+        for own in _pieces(len(self), self.terms[0].size):
+            first, last = np.searchsorted(bounds, [own.start, own.stop - 1], side="right")
+            starts = np.maximum(bounds[first - 1 : last] - own.start, 0)
+            cells[first - 1 : last] += np.add.reduceat(older(self.terms[own], ages[own]), starts)
+        return cells
 
     def statistics(self, changes: np.ndarray) -> np.ndarray:
         """Of each segment of a segmentation."""
@@ -108,10 +120,34 @@ class Steps:
 
     def score(self, statistics: np.ndarray) -> np.ndarray:
         """Each segment's log evidence, less its ``log_base``."""
-        return self.family.log_evidence(self.hyper, statistics)
+        pieces = _pieces(*statistics.shape) or [slice(0)]
+        return np.hstack([self.family.log_evidence(self.hyper, statistics[own]) for own in pieces])
 
     def posteriors(self, statistics: np.ndarray) -> Parameters:
         return self.family.update(self.prior, statistics)
+
+
+def _pieces(rows: int, width: int) -> list[slice]:
+    """Runs of rows that stay in the processor's cache."""
+    size = max(_PIECE // width, _FEWEST_ROWS)
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+def _terms_of(
+    family: Family, design: Design, reach: int, values: np.ndarray, given: Array, earlier: Array
+) -> tuple[np.ndarray, Array]:
+    """Some steps' terms and ``log_base``, from their statistics at the ages 0 and ±``reach``."""
+
+    def at(age: float) -> tuple[Array, Array]:
+        ages = np.full(len(values), age, float)
+        return features_of(family, values, design.covariates(ages, given, earlier))
+
+    now, log_base = at(0)
+    if not design.trend:
+        return now[:, None], log_base
+    after, before = at(reach)[0] - now, at(-reach)[0] - now
+    slope, bend = (after - before) / (2 * reach), (after + before) / (2 * reach**2)
+    return np.stack([now, slope, bend], axis=1), log_base
 
 
 def older(terms: np.ndarray, ages: Array) -> np.ndarray:

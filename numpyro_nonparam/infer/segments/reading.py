@@ -16,6 +16,7 @@ from numpyro_nonparam.infer.conjugate_mixture import is_plain
 from numpyro_nonparam.infer.gibbs.model import Shared, evaluate
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, peel, rows_of, unwrap
+from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.series import Series, name_among, split_times
 from numpyro_nonparam.posterior.segments import SegmentSummary
@@ -53,7 +54,7 @@ def on_host(function: Callable[..., Any]) -> Callable[..., Any]:
     """``function``, compiled, with its results in NumPy."""
     rebuilds = []
 
-    @jax.jit
+    @programs.jit
     def traced(*args: Any) -> list[Array]:
         leaves, rebuild = split(function(*args))
         rebuilds.append(rebuild)
@@ -123,7 +124,7 @@ class Reading:
         process, tracks = run.processes[self.name], []
         for site in self.uses:
             series, (values, weights) = unwrap(run.sites[site]["fn"]), rows_of(run.sites[site])
-            tracks.append(Track(values, series.covariates, series.kept, weights))
+            tracks.append(Track(values, series.covariates, series.kept, weights, series.season))
         return Inputs(process.family, process.hyper, process.hazard, tracks)
 
     @cached_property
