@@ -16,7 +16,7 @@ from numpyro_nonparam.allocations.features import (
 from numpyro_nonparam.ops.arrays import Array, namespace
 
 # Cells in the largest array that a chunk of rows needs: small enough to stay in cache.
-_CHUNK = 2**20
+_CHUNK = 2**19
 
 
 class Table(NamedTuple):
