@@ -14,29 +14,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Jaxpr, jaxprs_in_params
 
 # The multiplications in one batch.
 _WORK = 50_000
-_LAPACK = {"cholesky", "triangular_solve", "lu", "qr", "geqrf", "eig", "eigh", "svd", "schur"}
-
-
-def may_wait(jaxpr: Jaxpr) -> bool:
-    """Whether any step of a program may hold one of the CPU's threads and wait for the others."""
-    for step in jaxpr.eqns:
-        if step.primitive.name in _LAPACK:
-            shape = step.invars[-1].aval.shape  # type: ignore[attr-defined]
-            size = step.invars[0].aval.shape[-1]  # type: ignore[attr-defined]
-            if math.prod(shape[:-2]) > 1 and math.prod(shape) * size > _WORK:
-                return True
-        if step.primitive.name == "fft" or step.primitive.name.endswith("callback"):
-            return True
-        inner = list(jaxprs_in_params(step.params))
-        if platforms := step.params.get("branches_platforms"):
-            inner = [own for own, names in zip(inner, platforms, strict=True) if names == ("cpu",)]
-        if any(map(may_wait, inner)):
-            return True
-    return False
 
 
 def _in_turns(function: Callable[[Array], Array]) -> Callable[[Array], Array]:

@@ -17,7 +17,6 @@ from numpyro_nonparam.engine.gibbs.restaurant import (
     count,
     pick,
     uniforms,
-    unless_absent,
 )
 from numpyro_nonparam.engine.gibbs.slices import slice_step
 from numpyro_nonparam.families.base import Family, Hyper
@@ -98,8 +97,7 @@ class Collapsed:
             changed = statistics + signs[:, None] * features
             new_heights, counts = log_normalizers(changed), counts - is_own
             scores = jnp.log(restaurant.pulls(counts)) + signs * (new_heights - heights) + noise
-            best = lax.argmax(jnp.where(jnp.isnan(scores), -jnp.inf, scores), 0, np.int32)
-            label = unless_absent(label, best)
+            label = lax.argmax(jnp.where(jnp.isnan(scores), -jnp.inf, scores), 0, np.int32)
             moves = is_own != (slots == label)
             statistics = jnp.where(moves[:, None], changed, statistics)
             heights = jnp.where(moves, new_heights, heights)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
 
-from numpyro_nonparam.engine.gibbs.restaurant import pad_rows, pick, uniforms
+from numpyro_nonparam.engine.gibbs.restaurant import pick, uniforms
 from numpyro_nonparam.families.base import Family
 from numpyro_nonparam.ops.arrays import Array, cholesky, invert_lower
 
@@ -43,11 +43,9 @@ class MissingCells(NamedTuple):
     def of(cls, family: Family, x: np.ndarray) -> tuple[Self, np.ndarray]:
         """From encoded rows with NaN in each gap. Also returns the extended rows."""
         missing = np.isnan(x)
-        incomplete = np.flatnonzero(missing.any(axis=0))
-        rows = pad_rows(incomplete)
+        rows = np.flatnonzero(missing.any(axis=0))
         own = missing[:, rows].T
         cells = np.argsort(~own, axis=1, kind="stable")[:, : own.sum(axis=1).max()]
-        rows[len(incomplete) :] = np.iinfo(np.int32).max  # writes out of range are dropped
         # A filled cell was never rounded, so what the family adds for rounding is taken off again.
         unit = np.eye(len(x))
         squares = (family.features(unit) + family.features(-unit)) / 2 - family.features(0 * unit)
@@ -60,10 +58,10 @@ class MissingCells(NamedTuple):
 
     def start(self, extended: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Each gap at its cluster's mean."""
-        values, missing = np.split(extended[:, : len(labels)], 2)
+        values, missing = np.split(extended, 2)
         totals = np.array([np.bincount(labels, row) for row in (*values, *(1 - missing))])
         means = totals[: self.width] / np.maximum(totals[self.width :], 1)
-        return means[self.cells, labels.take(self.rows, mode="clip")[:, None]] * self.is_gap
+        return means[self.cells, labels[self.rows, None]] * self.is_gap
 
     def features(self, family: Family, extended: Array) -> Array:
         return family.features(extended[: self.width]) - self.unrounding @ extended[self.width :]

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """The Pitman-Yor process given a partition: what every mixture's moves need from the prior."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,29 +12,6 @@ from jax.scipy.special import gammaln, logsumexp
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.gamma import log_gamma_draws
 from numpyro_nonparam.ops.special import log_rising_factorial
-
-ABSENT = np.int32(2**24)
-"""The label of a row of padding. It is past every slot, so sums by slot leave that row out."""
-
-
-def bucket(size: int, steps: int) -> int:
-    """Round up to one of ``steps`` sizes in each doubling, so that programs are shared."""
-    step = max(2 ** (int(size).bit_length() - 1) // steps, 1)
-    return -(-size // step) * step
-
-
-def pad_rows(rows: np.ndarray, axis: int = 0) -> np.ndarray:
-    """Repeat the last row up to a bucket's length. A chain runs long, so buckets are narrow."""
-    size, widths = rows.shape[axis], [(0, 0)] * rows.ndim
-    steps = 3 if size < 20_000 else 12
-    # Starting from 22 puts round numbers well inside their buckets.
-    doublings = math.ceil(steps * math.log2(max(size / 22, 1))) / steps
-    widths[axis] = 0, max(math.ceil(22 * 2**doublings) - size, 0)
-    return np.pad(rows, widths, "edge")
-
-
-def unless_absent(labels: Array, moved: Array) -> Array:
-    return jnp.where(labels < ABSENT, moved, ABSENT)
 
 
 def uniforms(key: Array, *shape: int) -> Array:
@@ -52,7 +28,7 @@ def count(labels: Array, capacity: int) -> Array:
 def renumber(labels: Array, sources: Array) -> Array:
     """The labels once slot ``k`` holds what ``sources[k]`` did."""
     places = np.arange(len(sources), dtype=np.int32)
-    return unless_absent(labels, jnp.zeros_like(places).at[sources].set(places)[labels])
+    return jnp.zeros(len(sources), np.int32).at[sources].set(places)[labels]
 
 
 def pick(logits: Array, uniform: Array) -> Array:
@@ -133,7 +109,7 @@ class Restaurant(NamedTuple):
         def move(counts: Array, row: Any) -> tuple[Array, Array]:
             race, label = row
             counts -= slots == label
-            label = unless_absent(label, lax.argmax(self.pulls(counts) * race, 0, np.int32))
+            label = lax.argmax(self.pulls(counts) * race, 0, np.int32)
             return counts + (slots == label), label
 
         return lax.scan(move, count(labels, capacity), (races, labels))[1]
@@ -180,7 +156,7 @@ def reassign(
     """
     pool = capacity + len(leading.sources)
     is_leading = jnp.zeros(pool, bool).at[leading.sources].set(True)
-    moved = jnp.where(is_leading[labels] & (labels < ABSENT), leading.sources[places], labels)
+    moved = jnp.where(is_leading[labels], leading.sources[places], labels)
     is_empty = count(moved, pool) == 0
     overflows = pool - is_empty.sum() > capacity
     sources = jnp.where(overflows, np.arange(pool), jnp.argsort(is_empty)).astype(np.int32)

@@ -19,7 +19,6 @@ from numpyro_nonparam.engine.gibbs.restaurant import (
     reassign,
     renumber,
     uniforms,
-    unless_absent,
 )
 from numpyro_nonparam.families.base import Family, Hyper
 from numpyro_nonparam.ops.arrays import Array
@@ -169,5 +168,4 @@ def merge_greedily(
     best = gains.argmax(axis=1)
     merges = (gains.max(axis=1) > 0) & (best[best] == slots)
     targets = jnp.where(merges, jnp.minimum(best, slots), slots).astype(np.int32)
-    labels = unless_absent(labels, targets[labels])
-    return labels, jax.ops.segment_sum(statistics, targets, moves.capacity)
+    return targets[labels], jax.ops.segment_sum(statistics, targets, moves.capacity)

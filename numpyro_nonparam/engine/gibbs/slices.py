@@ -11,7 +11,6 @@ from jax import lax
 
 from numpyro_nonparam.engine.gibbs.restaurant import uniforms
 from numpyro_nonparam.ops.arrays import Array
-from numpyro_nonparam.ops.pruning import pruned
 
 # An interval is far below a float's resolution by this many failures. The point then stays.
 _PATIENCE = 60
@@ -46,7 +45,7 @@ def slice_step(
         shift = low + where * (high - low)
         # The first round moves nothing and finds the heights, so the density compiles only once.
         trial = points + jnp.where(np.arange(size) == place[:, None], shift[:, None], 0)
-        found = pruned(log_density)(trial)
+        found = log_density(trial)
         found = jnp.where(jnp.isnan(found), -jnp.inf, found).astype(points.dtype)
         accepted = (found >= level) & ((found > -jnp.inf) | (place < 0))
         advances = accepted | (failures == _PATIENCE)

@@ -3,10 +3,11 @@
 
 import numpy as np
 import scipy.sparse
+from jax import lax
 
 from numpyro_nonparam.engine.gibbs.missing import MissingCells
 from numpyro_nonparam.engine.gibbs.precision import exactly
-from numpyro_nonparam.engine.gibbs.restaurant import count, pad_rows
+from numpyro_nonparam.engine.gibbs.restaurant import count
 from numpyro_nonparam.engine.gibbs.schedule import Encoded, Schedule, sweep
 from numpyro_nonparam.families.grouped import GroupSums
 from numpyro_nonparam.infer.gibbs.mixture import ClosedForm, MixturePart
@@ -18,7 +19,7 @@ from numpyro_nonparam.ops.memory import refuse_large
 
 
 class CollapsedPart(MixturePart):
-    """Its sweep sees only the family and the encoded rows, so all such models share one."""
+    """Its sweep sees only the family and the encoded rows."""
 
     closed: ClosedForm
 
@@ -40,8 +41,6 @@ class CollapsedPart(MixturePart):
         elif not rows.is_linear:
             self.missing, x = MissingCells.of(rows.family, x)
         self.extended = x if self.missing else np.zeros(0)
-        x = pad_rows(x, axis=1)
-        self.padding = x.shape[1] - self.rows
         self.encoded = exactly(Encoded(self.closed.family, x, rows.log_base, self.missing))
 
     def start(self) -> PartState:
@@ -59,8 +58,10 @@ class CollapsedPart(MixturePart):
             is_summed=isinstance(self.closed.rows.family, GroupSums),
         )
         restaurant, (labels, _, parameters) = evaluation.restaurant(self.name), state
+        # The barrier stops the compiler from computing with the data as constants.
+        rows = self.encoded._replace(x=lax.optimization_barrier(self.encoded.x))
         labels, parameters, reported, (counts, evidence), overflows = sweep(
-            key, schedule, self.encoded, restaurant, labels, parameters, phase.is_early
+            key, schedule, rows, restaurant, labels, parameters, phase.is_early
         )
         is_full = overflows | fills_slots(counts, self.rows)
         sites = {site: parameters[0][key] for key, site in self.closed.hyper.items()}

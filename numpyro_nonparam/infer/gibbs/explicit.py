@@ -10,25 +10,15 @@ import numpy as np
 from jax import lax
 
 from numpyro_nonparam.engine.gibbs.explicit import Explicit
-from numpyro_nonparam.engine.gibbs.restaurant import (
-    ABSENT,
-    count,
-    pad_rows,
-    pick,
-    reassign,
-    uniforms,
-    unless_absent,
-)
+from numpyro_nonparam.engine.gibbs.restaurant import count, pick, reassign, uniforms
 from numpyro_nonparam.infer.gibbs.mixture import MixturePart
 from numpyro_nonparam.infer.gibbs.model import Evaluation, Layout, Shared, Values, evaluate
 from numpyro_nonparam.infer.gibbs.part import Draw, PartState, Phase, fills_slots
-from numpyro_nonparam.infer.observed import uses_with_data
 from numpyro_nonparam.infer.tracing import Run, rows_of
 from numpyro_nonparam.infer.uses import Use
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.sticks import log_stick_weights
-from numpyro_nonparam.processes import DPMixture
 
 # The atoms start at zero, and take this many steps towards their rows before any row may move.
 _FIRST_STEPS = 20
@@ -47,9 +37,6 @@ class Atoms(NamedTuple):
 class ExplicitPart(MixturePart):
     """A sweep is the atoms, split-merge moves, then the rows, in turn or all at once."""
 
-    values: Array = None
-    """The rows, padded, if they are fixed and each can be scored alone."""
-
     def prepare(self, shared: Shared, concentration: float, discount: float) -> None:
         super().prepare(shared, concentration, discount)
         key = jax.random.key(0)
@@ -59,27 +46,11 @@ class ExplicitPart(MixturePart):
             self.refuse(f"its `component` fails when there is one component ({error})")
         self.layout = Layout({name: shapes[name].shape for name in self.own})
         self.width = sum(map(math.prod, self.layout.shapes.values()))
-        uses = uses_with_data(self.structure, self.name)
-        is_fixed = not any(
-            isinstance(self.structure.samples[site]["value"], jax.core.Tracer) for site in self.uses
-        )
-        if is_fixed and self._is_plain and type(self.process) is DPMixture:
-            values = [rows_of(use.site)[0] for use in uses]
-            if all(isinstance(own, np.ndarray | jax.Array) for own in values):
-                self.values = pad_rows(np.concatenate(values)[self.kept])
-                self.padding = len(self.values) - self.rows
         if self.process.family is None and not self._are_alike(shared):
             self.refuse(
                 "its components depend on each other or on their order, so they are not "
                 "independent draws from one base measure"
             )
-
-    @property
-    def _is_plain(self) -> bool:
-        """Whether the rows share one distribution."""
-        uses = [Use(self.structure.samples[site]) for site in self.uses]
-        is_bare = all(u.mixture is self.process and not (u.wrappers or u.grouped) for u in uses)
-        return is_bare and not self.process.batch_shape
 
     def _are_alike(self, shared: Shared) -> bool:
         """Whether the model gives its components the densities that they have one at a time."""
@@ -114,8 +85,6 @@ class ExplicitPart(MixturePart):
         return jax.vmap(lambda atom: self._at(shared, atom).log_density(self.own))(atoms)
 
     def _log_likelihoods(self, run: Run) -> Array:
-        if self.values is not None:
-            return _possible(run.processes[self.name].component_log_probs(self.values).T)
         terms = jnp.hstack([Use(run.sites[site]).log_likelihoods() for site in self.uses])
         return _possible(terms if self.rows == self.units else terms[:, self.kept])
 
@@ -125,17 +94,18 @@ class ExplicitPart(MixturePart):
 
     def _own(self, shared: Shared, atoms: Array, labels: Array) -> Array:
         """Each row's log-likelihood under its own atom."""
-        if not self._is_plain or self.process.family is not None:
-            return jnp.take_along_axis(self._matrix(shared, atoms), labels[None], 0, "clip")[0]
+        uses = [Use(self.structure.samples[site]) for site in self.uses]
+        is_plain = all(u.mixture is self.process and not (u.wrappers or u.grouped) for u in uses)
+        if not is_plain or self.process.batch_shape or self.process.family is not None:
+            return jnp.take_along_axis(self._matrix(shared, atoms), labels[None], axis=0)[0]
 
         # Rows that share one distribution can each be scored alone, at a fraction of the work.
         def score(atom: Array, value: Array) -> Array:
             return self._at(shared, atom).run.processes[self.name].component_log_probs(value)[0]
 
-        values = self.values
-        if values is None:
-            sites = self.model.evaluate(shared).run.sites
-            values = jnp.concatenate([rows_of(sites[site])[0] for site in self.uses])[self.kept]
+        sites = self.model.evaluate(shared).run.sites
+        values = jnp.concatenate([rows_of(sites[site])[0] for site in self.uses])
+        values = values if self.rows == self.units else values[self.kept]
         return _possible(jax.vmap(score)(atoms[labels], values))
 
     def log_prior(self, shared: Shared, evaluation: Evaluation, state: PartState) -> Array:
@@ -143,7 +113,7 @@ class ExplicitPart(MixturePart):
         return super().log_prior(shared, evaluation, state) + atoms.sum()
 
     def log_likelihood(self, shared: Shared, state: PartState) -> Array:
-        return self._own(shared, self._used(state), state.labels).sum(where=state.labels < ABSENT)
+        return self._own(shared, self._used(state), state.labels).sum()
 
     def _used(self, state: PartState) -> Array:
         """
@@ -172,17 +142,14 @@ class ExplicitPart(MixturePart):
     def _follow(self, key: Array, shared: Shared, last: Atoms) -> tuple[Array, Array]:
         """Another kernel has moved with the labels summed out, so they must be drawn afresh."""
         logits = self._matrix(shared, last.reported) + last.log_weights[:, None]
-        return last.slots.at[: self.size].set(last.reported), pick(
-            logits, uniforms(key, logits.shape[1])
-        )
+        return last.slots.at[: self.size].set(last.reported), pick(logits, uniforms(key, self.rows))
 
     def step(self, key: Array, shared: Shared, state: PartState, phase: Phase) -> Draw:
         keys, capacity = jax.random.split(key, 5 + _SPLIT_MERGE_ROUNDS), self.capacity
         evaluation = self.model.evaluate(shared)
         restaurant, start = evaluation.restaurant(self.name), (state.parameters.slots, state.labels)
         if any(self.structure.parents[site] & shared.given.keys() for site in self.uses):
-            atoms, labels = self._follow(keys[0], shared, state.parameters)
-            followed = atoms, unless_absent(state.labels, labels)
+            followed = self._follow(keys[0], shared, state.parameters)
             start = jax.tree.map(lambda *pair: jnp.where(phase.is_first, *pair), start, followed)
         atoms, labels = start
         size = capacity if self.parallel else self.size
@@ -208,7 +175,7 @@ class ExplicitPart(MixturePart):
         reported, is_full = pool[leading.sources], fills_slots(counts, self.rows)
         if self.parallel:
             logits = self._matrix(shared, reported) + leading.log_weights[:, None]
-            places = pick(logits, uniforms(keys[3], len(labels)))
+            places = pick(logits, uniforms(keys[3], self.rows))
             labels, sources, overflows = reassign(labels, leading, capacity, places)
             atoms, counts, is_full = pool[sources], count(labels, capacity), is_full | overflows
 

@@ -38,7 +38,6 @@ class FeaturePart(Part):
     """
 
     counted = "num_features"
-    most_growth = 2  # its labels have a column for every slot
 
     def __init__(self, structure: Structure, name: str, options: Options) -> None:
         super().__init__(structure, name, options)

@@ -17,14 +17,12 @@ from numpyro.util import is_prng_key
 
 from numpyro_nonparam.distributions.util import check_size
 from numpyro_nonparam.infer.block import roomy_size
-from numpyro_nonparam.infer.gibbs.ahead import Ahead, can_call_back
 from numpyro_nonparam.infer.gibbs.part import Options
 from numpyro_nonparam.infer.gibbs.release import release_earlier_loops
-from numpyro_nonparam.infer.gibbs.sampler import Sampler
-from numpyro_nonparam.infer.gibbs.state import CRPState, resized
+from numpyro_nonparam.infer.gibbs.sampler import CRPState, Sampler
 from numpyro_nonparam.infer.sources import Sampled
 from numpyro_nonparam.infer.structure import Structure
-from numpyro_nonparam.ops.arrays import Array, namespace, take
+from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.batches import refuse_batches
 from numpyro_nonparam.ops.digests import digests
 from numpyro_nonparam.ops.distributed import refuse_shares
@@ -58,8 +56,9 @@ class CRPGibbs(MCMCKernel):
         By default they do if there are more than 2,000.
     :param start: the first partition: ``"together"``, ``"apart"``, or a label for each row. By
         default each chain has its own, from a quick fit to some of the rows.
-    :param capacity: how many clusters to make room for at first. By default it is well above what
-        the quick fit and the prior expect. It doubles when it binds.
+    :param capacity: how many clusters to make room for. By default it is well above what the quick
+        fit and the prior expect. A run that fills it warns, and :meth:`Posterior.from_mcmc` repeats
+        that run with more.
 
     >>> from numpyro_nonparam import models
     >>> y = np.random.default_rng(0).normal(np.repeat([-5.0, 5.0], 50))
@@ -93,13 +92,9 @@ class CRPGibbs(MCMCKernel):
         self._forget()
 
     def _forget(self) -> None:
-        self._ahead: Any = None
+        self._sampler: Any = None
         self._digest: list[Any] = []
         self._sample_fn: Any = None
-
-    @property
-    def _sampler(self) -> Any:
-        return self._ahead and self._ahead.sampler
 
     @property
     def model(self) -> Callable[..., Any]:
@@ -121,8 +116,8 @@ class CRPGibbs(MCMCKernel):
         if self._sampler is None or digest != self._digest:
             options = self._options._replace(may_grow=not is_block)
             with jax.core.eval_context():
-                sampler = Sampler(Structure(self._model, args, kwargs), options, given)
-            self._digest, self._ahead = digest, Ahead(sampler)
+                self._sampler = Sampler(Structure(self._model, args, kwargs), options, given)
+            self._digest = digest
 
     def _refuse_other_data(self, args: Any, kwargs: Any) -> None:
         """A chain holds a label for each row that it began with, so it cannot go on with others."""
@@ -151,30 +146,13 @@ class CRPGibbs(MCMCKernel):
                 f"{sorted(unknown)}. Use `start` to choose the first partition."
             )
 
-        # Under `Gibbs` or `pmap` the sweep must be traced with what surrounds it.
-        is_traced = is_block or any(
-            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((rng_key, values))
-        )
-        is_ahead = not is_traced and can_call_back()
-
         def init(key: Array, values: Any) -> CRPState:
             state = sampler.init(key, num_warmup, given, {} if is_block else values)
-            if is_ahead:
-                return self._ahead.init(state)
-            return sampler.outward(state._replace(z=state.z | values) if is_block else state)
-
-        def step(state: CRPState, given: Any) -> CRPState:
-            if state.ahead and is_ahead and can_call_back() and self._ahead.sweeps:
-                return self._ahead.step(state, num_warmup)
-            following = self._sampler.step(self._sampler.inward(state), num_warmup, given)
-            return resized(following, state.parts, 0)._replace(ahead=state.ahead)
+            return state._replace(z=state.z | values) if is_block else state
 
         release_earlier_loops()
-        self._sample_fn = step
-        if is_prng_key(rng_key):
-            return init(rng_key, values)
-        states = [init(key, take(values, chain)) for chain, key in enumerate(rng_key)]
-        return jax.tree.map(lambda *own: namespace(*own).stack(own), *states)
+        self._sample_fn = partial(sampler.step, num_warmup=num_warmup)
+        return (init if is_prng_key(rng_key) else jax.vmap(init))(rng_key, values)
 
     def sample(self, state: CRPState, model_args: Any, model_kwargs: Any) -> CRPState:
         kwargs = dict(model_kwargs or {})
@@ -199,15 +177,11 @@ class CRPGibbs(MCMCKernel):
         return kernel
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_ahead": None, "_digest": [], "_sample_fn": None}
+        return vars(self) | {"_sampler": None, "_digest": [], "_sample_fn": None}
 
     def _enlarge(self, mcmc: MCMC) -> bool:
         """Make more room if the run lacked any. Returns whether it did."""
-        samples, parts, sizes = (
-            jax.device_get(mcmc.get_samples(True)),
-            self._sampler.parts,
-            {},
-        )
+        samples, parts, sizes = mcmc.get_samples(), self._sampler.parts, {}
         for part in parts:
             typical = int(np.quantile(samples[f"{part.name}/{part.counted}"], 0.9))
             if typical > part.size and part.process.truncation is None:
@@ -219,7 +193,7 @@ class CRPGibbs(MCMCKernel):
                     TruncationWarning,
                     stacklevel=4,
                 )
-        overflowed = bool(np.asarray(mcmc.get_extra_fields(True)["overflowed"]).any())
+        overflowed = bool(np.any(mcmc.get_extra_fields()["overflowed"]))
         if sizes or overflowed:
             capacity = max(part.capacity for part in parts) * (2 if overflowed else 1)
             capacity = max([capacity, *(3 * size // 2 for size in sizes.values())])

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """A part: the sampler of one process, given the sites that belong to none."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_nonparam.engine.gibbs.restaurant import bucket
 from numpyro_nonparam.infer.block import roomy_size
 from numpyro_nonparam.infer.gibbs.model import Evaluation, OneComponent, Shared, Values
 from numpyro_nonparam.infer.structure import Structure
@@ -25,8 +23,6 @@ class Options(NamedTuple):
     sizes: dict[str, int]
     """The least number of components to report for each uncapped process."""
     may_grow: bool = True
-    growth: int = 1
-    """How many times its first capacity a run has come to need."""
 
 
 class PartState(NamedTuple):
@@ -68,8 +64,6 @@ class Part(ABC):
     :ivar size: how many its draws report.
     :ivar capacity: how many it has room for.
     :ivar usual: how many most draws should fit in.
-    :ivar most_growth: how many times its first capacity the states that users see have room for.
-    :ivar padding: how many labels its sweep takes after those of the rows, all ``ABSENT``.
     """
 
     counted = "num_clusters"
@@ -77,7 +71,6 @@ class Part(ABC):
     latents: list[str]
     unreported: tuple[str, ...] = ()
     suggested: Values = {}
-    most_growth, padding = 8, 0
     model_size: int
     size: int
     capacity: int
@@ -102,9 +95,8 @@ class Part(ABC):
             size = max(size, options.sizes.get(self.name, 0))
         spread = max(spread, math.sqrt(needed))
         room = options.capacity or 1.25 * needed + 5 * spread + 4
-        capacity = bucket(4 * math.ceil(max(room, size, least + 1) / 4), 4)
-        self.size, self.capacity = size, capacity * min(options.growth, self.most_growth)
-        self.usual = min(bucket(2 * math.ceil(needed / 2 + spread + 1), 2), capacity)
+        self.size, self.capacity = size, 4 * math.ceil(max(room, size, least + 1) / 4)
+        self.usual = min(2 * math.ceil(needed / 2 + spread + 1), self.capacity)
 
     @abstractmethod
     def prior_parameters(self, evaluation: Evaluation) -> tuple[Array, Array]:
@@ -121,12 +113,6 @@ class Part(ABC):
     def own_start(self, rng: np.random.Generator) -> PartState:
         """A first state for one chain, with the shapes of :meth:`start`."""
         return self.start()
-
-    def roomy_start(self) -> PartState:
-        """:meth:`start` at the most that the capacity can grow to."""
-        roomy = copy.copy(self)
-        roomy.capacity *= self.most_growth // min(self.options.growth, self.most_growth)
-        return roomy.start()
 
     @abstractmethod
     def log_prior(self, shared: Shared, evaluation: Evaluation, state: PartState) -> Array:

@@ -3,7 +3,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +12,44 @@ from jax import lax
 from numpyro.infer.hmc import hmc
 from numpyro.ops.provenance import eval_provenance
 
-from numpyro_nonparam.engine.gibbs.restaurant import ABSENT
 from numpyro_nonparam.engine.gibbs.slices import slice_step
 from numpyro_nonparam.infer.gibbs.model import Layout, OneComponent, Shared, Values, evaluate
-from numpyro_nonparam.infer.gibbs.part import Options, Part, PartState, Phase
-from numpyro_nonparam.infer.gibbs.state import CRPState, resized
+from numpyro_nonparam.infer.gibbs.part import Options, PartState, Phase
 from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array
-from numpyro_nonparam.ops.pruning import pruned
 from numpyro_nonparam.processes.messages import Capacities
 
 # Hyperparameters that no row depends on are cheap to evaluate. Up to this many are slice sampled,
 # which spares most models the time that NUTS takes to compile.
 _MOST_SLICED = 16
 _SLICE_WIDTH = 3.0
+_TRACED_STARTS = 8
+
+
+class CRPState(NamedTuple):
+    """
+    Any field can be named in ``extra_fields``.
+
+    - **z** - the model's latent and deterministic sites, and each process's number of components.
+    - **labels** - by process, each unmasked row's cluster, numbered in no particular order.
+    - **log_density** - the joint log density of the data and of what the sampler keeps.
+    - **overflowed** - whether the capacity has bound since the warm-up ended.
+    - **diverging** - whether NUTS diverged on the other sites.
+    """
+
+    z: Values
+    labels: Values
+    counts: Values
+    parameters: dict[str, Any]
+    free: Values
+    hmc_state: Any
+    log_density: Array
+    overflowed: Array
+    diverging: Array
+    i: Array
+    rng_key: Array
 
 
 class Sampler:
@@ -37,7 +59,7 @@ class Sampler:
     """
 
     def __init__(self, structure: Structure, options: Options, given: list[str]) -> None:
-        self.structure, self.options, self.one = structure, options, OneComponent(structure)
+        self.structure, self.one = structure, OneComponent(structure)
         self.parts = [
             kind_of(structure, name).part(structure, name, options)
             for name in structure.run.processes
@@ -59,7 +81,6 @@ class Sampler:
         self.others = [n for n in structure.samples if not any(n in p.sites for p in self.parts)]
         start, spreads = self._survey([name for name in latents if name not in discrete])
         self.start = {name: value for name, value in start.items() if name not in given}
-        self._starts = [_padded(part, part.start()) for part in self.parts]
         self.sliced = self._cheap(start)
         self.widths = {name: _SLICE_WIDTH * spreads[name] for name in self.sliced}
         self.by_nuts = [name for name in self.start if name not in self.sliced]
@@ -102,7 +123,7 @@ class Sampler:
 
         # An atom is held in unconstrained form, so a site that moves its bounds moves the rows too.
         def log_likelihood(**free: Array) -> Array:
-            starts = zip(self.parts, _as_jax(self._starts), strict=True)
+            starts = [(part, _as_jax(part.start())) for part in self.parts]
             return sum(part.log_likelihood(Shared(free, {}), state) for part, state in starts)
 
         reaching = eval_provenance(log_likelihood, **start)
@@ -120,50 +141,21 @@ class Sampler:
         return total
 
     def _potential(self, shared: Shared, states: list[PartState]) -> Callable[[Values], Array]:
-        return pruned(
-            lambda own: -self._log_density(shared._replace(free=shared.free | own), states, True)
-        )
-
-    def grown(self) -> Any:
-        """The sampler with twice the slots, unless it has as many as it may."""
-        if self.options.growth >= max(part.most_growth for part in self.parts):
-            return None
-        return Sampler(self.structure, self.options._replace(growth=2 * self.options.growth), [])
-
-    def holds(self, state: CRPState) -> bool:
-        """Whether it has every slot that is in use."""
-        return not any(state.counts[part.name][part.capacity :].any() for part in self.parts)
-
-    def outward(self, state: CRPState, is_roomy: bool = False) -> CRPState:
-        """From a state that :meth:`step` takes, to the one that users see, with no padded rows."""
-        starts = [part.roomy_start() if is_roomy else part.start() for part in self.parts]
-        return resized(state, self._by_name(starts), 0)
-
-    def inward(self, state: CRPState) -> CRPState:
-        """The inverse of :meth:`outward`."""
-        return resized(state, self._by_name(self._starts), ABSENT)
+        return lambda own: -self._log_density(shared._replace(free=shared.free | own), states, True)
 
     def _own_starts(self, key: Array) -> list[PartState]:
-        def draw(seed: Array) -> list[PartState]:
-            rng = np.random.default_rng(np.asarray(seed))
-            return [_padded(part, part.own_start(rng)) for part in self.parts]
+        """The fits run in NumPy, so a traced key can only choose among a few of them."""
+
+        def draw(seed: Any) -> list[PartState]:
+            rng = np.random.default_rng(seed)
+            return [_as_numpy(part.own_start(rng)) for part in self.parts]
 
         seed = jax.random.key_data(key)
         if not isinstance(seed, jax.core.Tracer):
-            return draw(seed)
-
-        # A callback's thread cannot see a scoped `enable_x64`, and a start needs no such precision.
-        def narrowed(tree: Any) -> Any:
-            narrow = {"f": np.float32, "i": np.int32, "b": bool}
-            return jax.tree.map(lambda a: a.astype(narrow[a.dtype.kind]), tree)
-
-        starts = jax.pure_callback(
-            lambda seed: narrowed(draw(seed)),
-            narrowed(self._starts),
-            seed,
-            vmap_method="sequential",
-        )
-        return jax.tree.map(lambda own, like: own.astype(like.dtype), starts, self._starts)
+            return draw(np.asarray(seed))
+        with jax.core.eval_context():
+            starts = list(map(draw, range(_TRACED_STARTS)))
+        return jax.tree.map(lambda *own: jnp.stack(own)[seed[-1] % _TRACED_STARTS], *starts)
 
     def init(self, key: Array, num_warmup: int, given: Values, values: Values) -> CRPState:
         """:param values: unconstrained starting values for some of the shared sites."""
@@ -215,7 +207,7 @@ class Sampler:
         hmc_state = self.step_hmc(hmc_state, (shared, states))
         return shared.free | hmc_state.z, hmc_state
 
-    def step(self, state: CRPState, num_warmup: Array, given: Values) -> CRPState:
+    def step(self, state: CRPState, num_warmup: int, given: Values) -> CRPState:
         key, shared_key, *keys = jax.random.split(state.rng_key, 2 + len(self.parts))
         fields = state.labels, state.counts, state.parameters
         states = [PartState(*(field[part.name] for field in fields)) for part in self.parts]
@@ -227,9 +219,9 @@ class Sampler:
                 lambda: (free, hmc_state),
                 lambda: self._update_shared(shared_key, Shared(free, given), states, hmc_state),
             )
-        shared, phase = Shared(free, given), Phase(is_first, state.i < 0.75 * num_warmup)
+        shared = Shared(free, given)
         draws = [
-            part.step(key, shared, own, phase)
+            part.step(key, shared, own, Phase(is_first, state.i < 0.75 * num_warmup))
             for part, key, own in zip(self.parts, keys, states, strict=True)
         ]
         drawn = {name: value for draw in draws for name, value in draw.sites.items()}
@@ -244,18 +236,11 @@ class Sampler:
             free,
             hmc_state,
             evaluation.log_density(self.others) + sum(draw.log_density for draw in draws),
-            state.overflowed | (is_full & ~phase.is_early),
+            state.overflowed | (is_full & (state.i >= num_warmup)),
             state.diverging if hmc_state is None else hmc_state.diverging,
             state.i + 1,
             key,
         )
-
-
-def _padded(part: Part, state: PartState) -> PartState:
-    labels = state.labels
-    if part.padding:
-        labels = np.pad(labels, (0, part.padding), constant_values=ABSENT)
-    return _as_numpy(state._replace(labels=labels))
 
 
 def _as_numpy(tree: Any) -> Any:
