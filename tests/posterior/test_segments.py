@@ -15,6 +15,11 @@ from tests.segment_helpers import autoregressive, near, segment
 KEY = jax.random.key(0)
 
 
+def once(function, *args):
+    """One quick compilation, in place of one for each operation."""
+    return programs.jit(function, calls=1)(*args)
+
+
 def test_coefficients_fitted_line_and_forecast_match_least_squares():
     rng, age = np.random.default_rng(0), np.arange(200)
     y = np.r_[0.05 * age, 20 - 0.1 * age] + rng.normal(size=400)
@@ -70,7 +75,7 @@ def test_an_autoregression_that_changes_sign():
     np.testing.assert_allclose(mean, intercept + slope * np.r_[y[-1], mean[:-1]])
     assert (high - low)[-1] / (high - low)[0] == pytest.approx((1 - slope**2) ** -0.5, rel=0.1)
     predict = Predictive(model, guide=post.guide, params=post.params, num_samples=20)
-    copies = np.asarray(programs.jit(lambda: predict(KEY)["y"], calls=1)())
+    copies = np.asarray(once(lambda: predict(KEY)["y"]))
     products = np.mean(copies[:, 1:] * copies[:, :-1], axis=0) / copies.var()
     assert (products[:290].mean(), products[310:].mean()) == pytest.approx((0.8, -0.8), abs=0.2)
 
@@ -108,13 +113,13 @@ def test_the_ready_made_model_under_stock_numpyro():
     post, result = fit_svi(model := models.change_points(frame), frame, steps=20)
     assert post["segments"].change_steps.tolist() == [30, 60]
     assert -result.losses.mean() == pytest.approx(post["segments"].log_evidence, abs=0.2)
-    draws = post.guide.sample_posterior(KEY, post.params, sample_shape=(50,))
-    pointwise = log_likelihood(model, draws, frame)["y"]
+    draws = once(lambda: post.guide.sample_posterior(KEY, post.params, sample_shape=(50,)))
+    pointwise = np.asarray(once(lambda: log_likelihood(model, draws, frame)["y"]))
     assert pointwise.shape == (50, 90) and not pointwise[:, [15, 41]].any()
     y = frame.to_numpy(float, na_value=np.nan)
-    traced = jax.jit(lambda y: log_likelihood(model, draws, y)["y"])(y)
+    traced = once(lambda y: log_likelihood(model, draws, y)["y"], y)
     np.testing.assert_allclose(traced, pointwise, atol=1e-3)
-    assert Predictive(model, num_samples=2)(KEY, num_steps=7)["y"].shape == (2, 7, 2)
+    assert once(lambda: Predictive(model, num_samples=2)(KEY, num_steps=7))["y"].shape == (2, 7, 2)
 
 
 def test_saving_and_loading(tmp_path):
@@ -161,7 +166,7 @@ def test_a_season_is_in_the_fit_the_forecast_the_model_and_the_file(tmp_path):
         copies = Predictive(model, draws)(KEY)["y"]
         return copies.mean(axis=0), log_likelihood(model, draws, y)["y"].mean(axis=0)
 
-    copies, traced = map(np.asarray, programs.jit(traced_means, calls=1)(y))
+    copies, traced = map(np.asarray, once(traced_means, y))
     np.testing.assert_allclose(copies, mean[:140], atol=0.8)
     expected = np.nansum(stats.norm.logpdf(y, mean[:140], 0.5), axis=1)
     expected[found.outliers] = 0
