@@ -19,6 +19,7 @@ from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.plan import Fit, Plan, seeded
 from numpyro_nonparam.infer.proposal import Proposal
 from numpyro_nonparam.infer.sources import Variational
+from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import AllRows, placeholder
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array
@@ -185,7 +186,7 @@ class AutoStickGuide(AutoGuide):
         plan = Plan(self.model, args, kwargs)
         if self._plan is None:
             self._adopt(plan)
-        elif self._plan.structure.call.is_batch and not plan.structure.call.is_batch:
+        elif _completes(plan.structure, self._plan.structure):
             params = params | self._missed(params, plan)
         return self._posterior(params, plan)
 
@@ -276,6 +277,15 @@ class AutoStickGuide(AutoGuide):
     def median(self, params: dict[str, Any]) -> dict[str, Array]:
         """The marginal median of each site, estimated from 2,000 draws."""
         return self.quantiles(params, 0.5)
+
+
+def _completes(whole: Structure, batch: Structure) -> bool:
+    """Whether one call has all the rows that the other's minibatch stood for."""
+    sizes = [
+        {name: site["args"][0] for name, site in own.run.sites.items() if site["type"] == "plate"}
+        for own in (whole, batch)
+    ]
+    return batch.call.is_batch and not whole.call.is_batch and sizes[0] == sizes[1]
 
 
 Variational.make_guide = AutoStickGuide

@@ -141,6 +141,3 @@ class Forecast:
         ).swapaxes(0, 1)
         draws = draws.reshape(-1, *draws.shape[2:])[:num_samples]
         return draws + self._centre if np.any(self._centre) else draws
-
-
-over = OverDraws

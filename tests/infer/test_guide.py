@@ -116,9 +116,9 @@ def test_subsampling_with_a_latent_for_each_row():
 
 
 def test_minibatches_as_arguments():
-    def model(batch):
+    def model(batch, rows=800):
         mix = DPMixture("mix", FAMILY)
-        with numpyro.plate("rows", len(BLOBS), subsample_size=len(batch)):
+        with numpyro.plate("rows", rows, subsample_size=len(batch)):
             numpyro.sample("y", mix, obs=batch)
 
     guide = AutoStickGuide(model)
@@ -132,7 +132,8 @@ def test_minibatches_as_arguments():
     # A sorted table's first batch holds one cluster.
     batches = BLOBS[BLOBS[:, 0].argsort()].reshape(8, 100, 2)
     params = svi.get_params(svi.init(KEY, batches[0]))
-    assert Posterior.from_svi(guide, params, batches[0])["mix"].num_clusters == 1
+    for other_rows in (batches[0],), (BLOBS[:400], 400):
+        assert Posterior.from_svi(guide, params, *other_rows)["mix"].num_clusters == 1
     assert_blobs(Posterior.from_svi(guide, params, BLOBS)["mix"])
 
 
