@@ -64,7 +64,7 @@ def our_images(columns, data):
     return partial(fit, y), describe
 
 
-def scikit_learn_images(columns, iterations, data):
+def scikit_learn_images(columns, data):
     from scipy.special import logsumexp
     from scipy.stats import multivariate_normal
     from sklearn.mixture import BayesianGaussianMixture
@@ -79,7 +79,7 @@ def scikit_learn_images(columns, iterations, data):
         density, state = logsumexp(terms, axis=0).mean(), "" if mixture.converged_ else "not "
         return f"held-out log density {density:.2f}, {state}converged in {mixture.n_iter_} steps"
 
-    mixture = BayesianGaussianMixture(n_components=50, max_iter=iterations, random_state=0)
+    mixture = BayesianGaussianMixture(n_components=50, random_state=0)
     return partial(mixture.fit, y), describe
 
 
@@ -117,11 +117,11 @@ PROBLEMS = {
         "StickVI, 10,000,000 rows": partial(mapped, 10_000_000),
     },
     "fashion-50": {
-        "scikit-learn": partial(scikit_learn_images, 50, 100),
+        "scikit-learn": partial(scikit_learn_images, 50),
         "StickVI": partial(our_images, 50),
     },
     "fashion-128": {
-        "scikit-learn, 20 of 100 steps": partial(scikit_learn_images, 128, 20),
+        "scikit-learn": partial(scikit_learn_images, 128),
         "StickVI": partial(our_images, 128),
     },
     "device-pass": {"ours": device_pass},
