@@ -136,6 +136,15 @@ def test_duplicated_rows(rows, copies):
     assert np.diff(post.losses).max(initial=0) < 1e-8
 
 
+@pytest.mark.parametrize("is_even", [True, False])
+def test_a_few_dozen_rows_repeated_often_are_clusters(is_even):
+    rng = np.random.default_rng(0)
+    labels = np.arange(600) % 25 if is_even else rng.integers(25, size=600)
+    assert_finds(cluster(rng.normal(size=(25, 4))[labels]), labels)
+    y = (rng.random((25, 30)) < 0.5)[labels]
+    assert_finds(cluster(y, family=families.Bernoulli), labels)
+
+
 def test_rows_drawn_with_replacement():
     index = np.random.default_rng(0).integers(200, size=1000)
     assert_finds(cluster(BLOBS[index]), LABELS[index])
@@ -183,6 +192,19 @@ def test_a_small_far_cluster_keeps_its_width():
 def test_many_columns(clusters, rows, columns):
     y, labels = groups(np.random.default_rng(1).normal(0, 3, (clusters, columns)), rows)
     assert_finds(cluster(y), labels)
+
+
+@pytest.mark.parametrize("is_mixed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_many_gaps_in_each_row_reach_the_exact_optimum(is_mixed, monkeypatch):
+    rng = np.random.default_rng(1)
+    y, labels = groups(rng.normal(size=(4, 80)), [70, 70, 50, 10])
+    y[rng.random(y.shape) < 0.14] = np.nan
+    y = pd.DataFrame(y).add_prefix("c").assign(flag=labels > 1) if is_mixed else y
+    model = models.mixture(y)
+    assert model.family.has_dear_gaps(model.family.encode(np.asarray(y, float)))
+    assert_finds((post := fit(model, y))["mix"], labels)
+    monkeypatch.setattr(families.Gaussian, "has_dear_gaps", lambda *_: False)
+    assert post.losses[-1] == pytest.approx(fit(model, y).losses[-1], abs=0.5)
 
 
 def test_thousands_of_independent_columns():

@@ -64,6 +64,9 @@ class _Trial(NamedTuple):
     """The share of their rows that it has."""
     value: float = -np.inf
 
+    def moved_to(self, rows: Rows) -> "_Trial":
+        return self if rows is self.rows else self._replace(rows=rows, value=-np.inf)
+
 
 class Proposer:
     """Proposes moves from one state."""
@@ -136,6 +139,8 @@ class Proposer:
         first, then = (1, 6) if self._is_wide else (2, 8)
         ranked = sorted(self._refit(trials, first), key=lambda trial: trial.value)
         best = list({trial.parents: trial for trial in ranked}.values())
+        # Draws for missing cells may choose the cut, but would side with the parent in its price.
+        best = [trial.moved_to(members[trial.parents[0]][1]) for trial in best]
         moves = self._moves(self._refit(best, then))
         if self._members.copies == 1:
             return moves
@@ -158,6 +163,8 @@ class Proposer:
     def _halves(self, parent: int, rows: Rows, kept: float) -> Iterator[_Trial]:
         if len(rows) < 2:
             return
+        if self.family.has_dear_gaps(rows.x):
+            rows = rows.filled(self.state.statistics, self.state.hyper, np.full(len(rows), parent))
         log_likelihoods, summarize = rows.score(self.state.natural[[parent, parent]])
         cuts = bisections(self.family.coordinates(rows.x), rows.weights, log_likelihoods[0])
         # Earlier rows stay with the first child, so it matters which side that is.
@@ -171,7 +178,10 @@ class Proposer:
         if (count := min(BIRTH_ROWS, len(self.ascent.rows) // (1 if self.fixed else 2))) == 0:
             return []
         worst = members.worst(count)
-        rows = members.rows.take(worst)
+        rows, evidence = members.rows.take(worst), members.evidence[worst]
+        if self.family.has_dear_gaps(rows.x):
+            rows = rows.filled(state.statistics, state.hyper, members.labels[worst])
+            evidence = local_step(rows.score, state.natural, state.log_weights, 1)[2]
         groups = neighbourhoods(self.family.coordinates(rows.x), seeds=4)
         weights = np.zeros((len(groups), count))
         for weight, group in zip(weights, groups, strict=True):
@@ -186,7 +196,7 @@ class Proposer:
                 natural, divergences = expectations(self.family, state.hyper, born)
                 log_likelihoods, summarize = rows.score(natural)
                 gains, born = (log_likelihoods * weights).sum(1) - divergences, summarize(weights)
-        sizes, gains = born[:, 0], gains - weights @ members.evidence[worst]
+        sizes, gains = born[:, 0], gains - weights @ evidence
         # The rows' evidence included their share of their old components' weights.
         gains += sizes * state.log_weights[hosts]
         left = np.maximum(state.counts[hosts] - sizes, 0)

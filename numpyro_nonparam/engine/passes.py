@@ -14,7 +14,7 @@ from numpyro_nonparam.engine.devices import Devices
 from numpyro_nonparam.engine.steps import Totals, add_up, draw_labels, is_wide, local_step, uniforms
 from numpyro_nonparam.engine.threads import in_order
 from numpyro_nonparam.engine.wide import WidePass
-from numpyro_nonparam.families.base import Scorer
+from numpyro_nonparam.families.base import Hyper, Scorer
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.batches import joined_rows
 
@@ -81,6 +81,14 @@ class Rows:
         taken = Rows(self.family, self.x[:, index], self.weights[index] * weights)
         taken.devices = self.devices
         return taken
+
+    def filled(self, statistics: np.ndarray, hyper: Hyper, labels: np.ndarray) -> "Rows":
+        """These rows, with each one's missing cells drawn from its own component."""
+        family, x, rng = self.family, self.x.copy(), np.random.default_rng(0)
+        for k in np.unique(labels):
+            posterior = family.update(family.prior(hyper), statistics[[k]])
+            x[:, labels == k] = family.filled(posterior, x[:, labels == k], rng)
+        return Rows(family, x, self.weights)
 
     @cached_property
     def score(self) -> Scorer:

@@ -8,8 +8,9 @@ import numpy as np
 from numpyro_nonparam.engine.passes import Rows
 from numpyro_nonparam.families.units import are_far
 
-# Fewer distinct rows than this may be as many clusters.
-_LEAST_DISTINCT = 20
+# Fewer distinct rows than the first are never taken for originals. Fewer than the second are in
+# doubt, unless they outnumber the repeats of each by the third.
+_LEAST_DISTINCT, _MANY_DISTINCT, _OUTNUMBER = 20, 100, 5
 
 
 def distinct(points: np.ndarray) -> Any:
@@ -26,13 +27,19 @@ def originals(rows: Rows) -> Rows | None:
     _, firsts, groups, counts = distinct(points)
     if len(counts) < _LEAST_DISTINCT or np.mean(counts > 1) < 0.25:
         return None
-    if (copies := np.gcd.reduce(counts)) == 1:
-        if not _are_continuous(points[:, firsts]):
-            return None
+    copies, usual = np.gcd.reduce(counts), np.median(counts[counts > 1])
+    signs = copies > 1, _are_continuous(points[:, firsts])
+    if not (all(signs) if are_few(len(counts), usual) else any(signs)):
+        return None
+    if copies == 1:
         # A row that is repeated far more often than the others is a cluster of no width.
-        usual = np.median(counts[counts > 1])
         copies = np.where(counts > 10 * usual, usual, counts)
     return rows.take(firsts, np.bincount(groups, rows.weights) / copies / rows.weights[firsts])
+
+
+def are_few(count: int, repeats: float) -> bool:
+    """Whether so many distinct rows, each so often repeated, may well be as many clusters."""
+    return bool(count < min(_MANY_DISTINCT, _OUTNUMBER * repeats))
 
 
 def _are_continuous(points: np.ndarray) -> bool:

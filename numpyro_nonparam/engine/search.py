@@ -13,7 +13,7 @@ from numpyro_nonparam.engine.moves import Proposer, apply
 from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
 from numpyro_nonparam.engine.progress import Progress, Stopping
 from numpyro_nonparam.engine.rounds import Search
-from numpyro_nonparam.engine.screening import are_outliers, originals, without_copies
+from numpyro_nonparam.engine.screening import are_few, are_outliers, originals, without_copies
 from numpyro_nonparam.engine.seeding import seed_labels
 from numpyro_nonparam.engine.steps import is_wide
 from numpyro_nonparam.engine.threads import serial_blas
@@ -100,6 +100,8 @@ def _screened(search: Search) -> tuple[State, Progress, np.ndarray]:
     silent = search.stopping._replace(report=None)
     if core := originals(rows):
         found, _, listed = _screened(part("originals", silent, limit, core))
+        if listed.sum() == 1 and are_few(len(core), len(rows) / len(core)):
+            return _plain(search)  # the repeats are all the structure that there is
         statistics = found.totals.statistics * rows.total_weight / core.total_weight
     elif (far := are_outliers(rows)).any():
         found = _plain(part("bulk", silent, limit, rows.take(np.flatnonzero(~far))))[0]
@@ -157,7 +159,20 @@ def _seed(search: Search, earlier: Earlier | None) -> State:
         statistics, hyper = _from_sample(search, room, earlier)
     if earlier is not None:
         statistics, hyper = np.vstack([earlier.statistics, statistics]), earlier.hyper
+    elif ascent.rows.on_host and ascent.rows.family.has_dear_gaps(ascent.rows.x):
+        statistics, hyper = _on_filled(search, statistics, hyper)
     return ascent.evaluate(statistics, hyper)
+
+
+def _on_filled(search: Search, statistics: np.ndarray, hyper: Hyper) -> tuple[np.ndarray, Hyper]:
+    """Merge seeds where passes are cheap: on rows whose missing cells are drawn from their own."""
+    ascent, rows = search.ascent, search.ascent.rows
+    labels = rows.labels(expectations(rows.family, hyper, statistics)[0], np.zeros(len(statistics)))
+    complete = replace(ascent, rows=rows.filled(statistics, hyper, labels))
+    rough, place = Stopping(1e-2, search.stopping.max_steps), search.checkpoint.within("filled")
+    inner = Search(search.rng, complete, search.limit, rough, place)
+    found = inner.run(lambda: complete.evaluate(statistics, hyper))
+    return found.totals.statistics, found.hyper
 
 
 def _from_sample(search: Search, limit: int, earlier: Earlier | None) -> tuple[np.ndarray, Hyper]:

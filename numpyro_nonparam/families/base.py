@@ -134,6 +134,14 @@ class Family(ABC):
         """Whether :meth:`scorer` can take these rows under ``jit``."""
         return True
 
+    def has_dear_gaps(self, x: np.ndarray) -> bool:
+        """Whether proposals should use :meth:`filled` rows. The bound stays exact."""
+        return False
+
+    def filled(self, parameters: Parameters, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Encoded rows, with their missing cells drawn from the predictive of one component."""
+        return x
+
     def coordinates(self, x: np.ndarray) -> np.ndarray:
         """Positions for the rows, such that near rows are likely to share a component."""
         return x

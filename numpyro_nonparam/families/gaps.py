@@ -119,14 +119,16 @@ class Gaps:
 
 def _invert(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
-    Invert positive definite matrices of shape ``(K, m, m, P)`` in place, by the sweep operator, and
+    Invert positive definite matrices of shape ``(K, m, m, P)`` in place, a border at a time, and
     give their log determinants. They are tiny and many, so a LAPACK call for each would cost more.
     """
     log_determinant = np.zeros((len(matrices), matrices.shape[-1]))
     for i in range(matrices.shape[1]):
-        pivot, line = matrices[:, i, i].copy(), matrices[:, i].copy()
-        scaled = line / pivot[:, None]
-        matrices -= line[:, :, None] * scaled[:, None]
-        matrices[:, i], matrices[:, :, i], matrices[:, i, i] = scaled, scaled, -1 / pivot
+        done, border = matrices[:, :i, :i], matrices[:, i, :i]
+        line = np.einsum("kabp,kbp->kap", done, border)
+        pivot = matrices[:, i, i] - np.einsum("kap,kap->kp", line, border)
+        scaled = line / -pivot[:, None]
+        done -= line[:, :, None] * scaled[:, None]
+        matrices[:, i, :i], matrices[:, :i, i], matrices[:, i, i] = scaled, scaled, 1 / pivot
         log_determinant += np.log(pivot)
-    return -matrices, log_determinant
+    return matrices, log_determinant

@@ -30,6 +30,9 @@ class GroupSums:
     def compiles(self, x: np.ndarray) -> bool:
         return False
 
+    def has_dear_gaps(self, x: np.ndarray) -> bool:
+        return False
+
     def coordinates(self, x: np.ndarray) -> np.ndarray:
         return x[: self.positions]
 

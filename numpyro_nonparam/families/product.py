@@ -158,6 +158,13 @@ class Product(Family):
     def compiles(self, x: np.ndarray) -> bool:
         return all(part.compiles(own) for part, own in self._by_width(x))
 
+    def has_dear_gaps(self, x: np.ndarray) -> bool:
+        return any(part.has_dear_gaps(own) for part, own in self._by_width(x))
+
+    def filled(self, parameters: Parameters, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        parts = zip(self._by_width(x), parameters, strict=True)
+        return np.vstack([part.filled(posterior, own, rng) for (part, own), posterior in parts])
+
     def coordinates(self, x: np.ndarray) -> np.ndarray:
         return np.vstack([part.coordinates(own) for part, own in self._by_width(x)])
 

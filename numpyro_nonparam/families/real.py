@@ -19,6 +19,8 @@ from numpyro_nonparam.ops.inputs import as_parameter, refuse
 from numpyro_nonparam.ops.memory import refuse_large
 
 _STRUCTURES = {"full": Full, "diagonal": Diagonal, "diag": Diagonal, "spherical": Spherical}
+# With this many gaps a row costs several complete ones. Draws may stand in for up to this share.
+_DEAR_GAPS, _MOST_FILLED = 10, 0.15
 
 
 class RealFamily(Family):
@@ -42,6 +44,8 @@ class RealFamily(Family):
     """The degrees of freedom of the data around a component, if they are not normal."""
     has_gaps = False
     """Whether data that JAX traces, and so that cannot be inspected, may have missing cells."""
+    counted: tuple[int, ...] = ()
+    """The columns that hold counts, to which a series' forecasts are rounded."""
 
     def _choose_structure(self, covariance: str | Array) -> Diagonal:
         structure = _structure(covariance, self.size)
@@ -157,6 +161,16 @@ class RealFamily(Family):
         x = self.encode(rows.values, rows.covariates)
         filled = self._predictive(parameters, x).impute(x[-self.size :], rows.probs, rng)
         return self.units.restore(filled.T)
+
+    def has_dear_gaps(self, x: np.ndarray) -> bool:
+        lacking = np.isnan(x).sum(axis=0)
+        is_dear = isinstance(self.structure, Full) and np.mean(lacking**3.0) > _DEAR_GAPS**3
+        return bool(is_dear and lacking.mean() < _MOST_FILLED * self.size)
+
+    def filled(self, parameters: Parameters, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        data, probs = x[-self.size :], np.ones((1, x.shape[1]))
+        draws = self._predictive(parameters, x).impute(data, probs, rng)
+        return np.vstack([x[: -self.size], np.where(np.isnan(data), draws, data)])
 
     def _covariance(self, covariance: Array) -> Array:
         """A covariance in the structure's form and working units, in the user's."""
