@@ -97,6 +97,29 @@ def test_long_lags_do_not_swallow_levels(seed):
     assert regimes(np.random.default_rng(seed).normal(4.0 * turns)).num_regimes == 2
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("jump", "period"), [(8, 7), pytest.param(6, 12, marks=pytest.mark.slow)])
+def test_levels_under_a_season_stay_apart(jump, period, seed):
+    states = np.repeat([0, 1, 0, 2, 1, 0], 100)
+    means = jump * states + 2 * np.sin(np.arange(600) * 2 * np.pi / period)
+    found = regimes(np.random.default_rng(seed).normal(means))
+    assert found.num_regimes == 3 and np.mean(found.labels == states) > 0.97
+
+
+def test_forecasts_of_counts_are_counts(tmp_path):
+    rng = np.random.default_rng(0)
+    y, x = np.c_[rng.poisson(0.7, 300), rng.normal(size=300)], rng.normal(size=(300, 1))
+    (post := fit(model := models.regimes(y, x), y, x)).save(tmp_path / "fit")
+    found = Posterior.load(tmp_path / "fit", model).on(y, x)["regimes"]
+    # Covariates that were fitted without names are taken in order.
+    ahead = pd.DataFrame({"rain": [0.0, 0.0]})
+    np.testing.assert_allclose(
+        draws := found.simulate(2, ahead), post["regimes"].simulate(2, [0, 0])
+    )
+    assert set(draws[..., 0].flat) <= set(range(100)) and draws[..., 1].min() < -1
+    np.testing.assert_allclose(draws.mean(axis=(0, 1)), y.mean(axis=0), atol=0.1)
+
+
 def test_lags_do_not_stand_in_for_a_trend():
     y = autoregression(np.random.default_rng(0), [[0.7]] * 800) + 0.02 * np.arange(800)
     model = models.regimes(y)

@@ -25,7 +25,7 @@ class Clock(NamedTuple):
     """The trial's regimes."""
     following: int
     """What the trend counts just after the training series."""
-    index: tuple[bool, float, float] | None
+    axis: tuple[bool, float, float] | None
     """Whether its index holds dates, the first entry, and the mean step."""
 
     @classmethod
@@ -33,8 +33,8 @@ class Clock(NamedTuple):
         if trial.ages is not None:
             return cls(trial.state.natural, int(trial.ages[-1]) + 1, None)
         is_dated, first, last = _ends(times) or (False, 0.0, steps - 1.0)
-        index = (is_dated, first, (last - first) / (steps - 1)) if last > first else None
-        return cls(trial.state.natural, steps, index)
+        axis = (is_dated, first, (last - first) / (steps - 1)) if last > first else None
+        return cls(trial.state.natural, steps, axis)
 
     def first_steps(
         self,
@@ -56,8 +56,8 @@ class Clock(NamedTuple):
 
     def _choose(self, family: Any, design: Design, times: Any, *arrays: Any) -> np.ndarray:
         starts, ends = [0, self.following], _ends(times)
-        if self.index and ends and ends[0] == self.index[0]:
-            place = round((ends[1] - self.index[1]) / self.index[2])
+        if self.axis and ends and ends[0] == self.axis[0]:
+            place = round((ends[1] - self.axis[1]) / self.axis[2])
             starts = [place] * (abs(place) < 2**31) + starts
         (table, x, ages), positions = arrays, np.arange(len(arrays[0]))
         cells = design.scored(table, positions)

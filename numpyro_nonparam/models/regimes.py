@@ -104,6 +104,8 @@ def regimes(
     lines = setting() if restarts else None
     logging.getLogger("numpyro_nonparam").info("models.regimes chose %s", design)
 
+    cells = np.nan_to_num(np.vstack(tables))
+    family.counted = tuple(np.flatnonzero((cells == np.abs(cells.round())).all(axis=0)).tolist())
     family.columns, columns = first.columns, first.columns or range(len(least))
     labels = [f"{c} lag {lag + 1}" for lag in range(design.lags) for c in columns]
     labels = [label.partition(" ")[2] for label in labels] if first.flat else labels
@@ -140,6 +142,7 @@ def regimes(
         settings: dict[str, Any] = {"stickiness": stickiness, **options}
         hmm = HDPHMM("regimes", family, **settings)
         hmm = hmm.given(x, lags=design.lags, trend=design.trend, ages=ages, first_step=first_step)
+        hmm.names = names  # the family labels unnamed covariates too, but only for display
         with numpyro.plate("steps", sum(lengths)):
             numpyro.sample("y", hmm.sequences(lengths) if is_list else hmm, obs=y)
 

@@ -8,6 +8,8 @@ from numpyro.infer import MCMC, NUTS
 from scipy import stats
 
 from numpyro_nonparam import CRPGibbs, Posterior, families, models
+from numpyro_nonparam.infer.regimes.sampled import condense, regimes_from_draws
+from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.posterior.diagnostics import diagnose
 from tests import regime_helpers as series
 from tests.regime_helpers import assert_abac, chain_of, level
@@ -71,6 +73,23 @@ def test_concentrations_keep_their_priors_under_a_flat_likelihood():
     assert_mean(
         draws["hmm/weights"][:, 0], stats.gamma(4, scale=0.25).expect(lambda c: 1 / (1 + c))
     )
+
+
+@pytest.mark.parametrize(("share", "listed"), [(0.7, 2), (0.9, 3)])
+def test_a_regime_is_listed_if_four_draws_in_five_have_it(share, listed):
+    y, family = np.repeat([0.0, 9.0, 12.0], 20), families.Gaussian(0.0, 0.01, covariance=1.0)
+    structure = Structure(chain_of(family, truncation=3), (y,), {})
+    # The other draws cover the two upper levels with one state, and leave the third far off.
+    has_three = np.arange(20)[None] < 20 * share
+    samples = {
+        "hmm/atoms": np.where(has_three[..., None], [0, 9, 12], [0, 10.5, 99])[..., None],
+        "hmm/weights": np.full((1, 20, 3), 1 / 3),
+        "hmm/transitions": np.tile(0.01 + 0.97 * np.eye(3), (1, 20, 1, 1)),
+        "hmm/num_regimes": 2 + has_three,
+    }
+    found = regimes_from_draws(structure, "hmm", condense(structure, "hmm", samples))
+    assert found.num_regimes == found.num_segments == listed
+    np.testing.assert_allclose(found.num_regimes_probs, [0, 0, 1 - share, share])
 
 
 @pytest.mark.slow

@@ -103,8 +103,12 @@ def _swallows(longer: Trial, shorter: Trial) -> bool:
     reach = 2 * longer.design.lags
     if longer.changes > shorter.changes + 0.5 and longer.shortest_stay < reach:
         return True
-    is_plain = shorter.sureness > _PLAIN and shorter.shortest_stay > reach
-    return bool(is_plain and shorter.design.lags and longer.state.size < shorter.state.size)
+    is_fewer = longer.state.size < shorter.state.size
+    return bool(_is_plain(shorter, reach) and shorter.design.lags and is_fewer)
+
+
+def _is_plain(trial: Trial, reach: int) -> bool:
+    return bool(trial.state.size > 1 and trial.sureness > _PLAIN and trial.shortest_stay > reach)
 
 
 class _Choice:
@@ -133,16 +137,28 @@ class _Choice:
 
     def _lagged(self, best: Trial, is_capped: bool) -> Trial:
         """:param is_capped: whether the trial without lags had too few states to count as tried."""
-        tried = set() if is_capped else {0}
+        tried, short = set() if is_capped else {0}, best
         for _ in range(_MOST_TRIALS):
             lags = next((own for own in self._orders(best) if own not in tried), None)
             if lags is None:
                 break
             tried.add(lags)
             trial = self.trials.fit(self.plain._replace(lags=lags), best.manner)
-            if lags <= _SHORT_LAGS or not _swallows(trial, best):
-                best = max(best, trial, key=_merit)
+            if lags <= _SHORT_LAGS:
+                short = max(short, trial, key=_merit)
+            elif _swallows(trial, best) or self._may_swallow(trial, short):
+                continue
+            best = max(best, trial, key=_merit)
         return best
+
+    def _may_swallow(self, longer: Trial, short: Trial) -> bool:
+        """
+        Whether one regime with the long lags beats several that were plain with short ones. A trial
+        may keep those apart, but fusing them is then a rival optimum, at which the fit may stop.
+        """
+        if longer.state.size == 1 or not _is_plain(short, 2 * longer.design.lags):
+            return False
+        return self.trials.fit(longer.design, longer.manner, 1).state.bound > short.state.bound
 
     def _orders(self, trial: Trial) -> list[int]:
         """The numbers of lags that a trial's labels and residuals point to."""
@@ -154,7 +170,7 @@ class _Choice:
         pooled = regressions._replace(labels=0 * regressions.labels).scores()
         are_brief = trial.changes * self.trials.most_lags > 0.8 * len(regressions.y)
         is_settled = orders[0] == lags and are_brief and trial.sureness > _SHARP
-        is_settled = is_settled and not trial.flickers and pooled.argmax() > _SHORT_LAGS
+        is_settled = is_settled and not trial.flickers and int(pooled.argmax()) > _SHORT_LAGS
         if pooled.max() > own.max() and not is_settled:
             orders.append(int(pooled.argmax()))
         # One lag shows the levels that long ones would hide, so it goes before them.

@@ -93,6 +93,12 @@ class Scores(ABC):
         return self.sites.sequences
 
     def emit(self, seed: int, steps: slice, paths: np.ndarray, x: Any) -> np.ndarray:
+        draws = np.array(self._continue(seed, steps, paths, x)).reshape(*paths.shape, -1)
+        counted = list(getattr(self.sites.process.family, "counted", ()))
+        draws[..., counted] = np.maximum(draws[..., counted], 0).round()
+        return draws
+
+    def _continue(self, seed: int, steps: slice, paths: np.ndarray, x: Any) -> np.ndarray:
         chain, reading, count = self.sites.chains[0].mixture, self.sites.reading, paths.shape[1]
         x, past = self._future(chain, x, count), np.zeros((0, *chain.event_shape))
         if chain.design is None:
