@@ -118,6 +118,63 @@ def test_a_slow_season_is_not_cut_into_lines(shift):
     assert near(found.change_points, [530] if shift else [])
 
 
+@pytest.mark.parametrize("gaps", [0, 0.1])
+def test_a_slow_season_is_put_in_step_with_a_series_that_has_a_change(gaps):
+    rng, steps = np.random.default_rng(0), np.arange(1000)
+
+    def series(start, change):
+        angles = 2 * np.pi * (start + steps)
+        y = rng.normal(5 * np.sin(angles / 24) + 3 * np.sin(angles / 168) + 4 * (steps >= change))
+        return np.where(rng.random(len(y)) < gaps, np.nan, y)
+
+    y = series(0, 500)
+    post = fit(models.change_points(y), y)
+    for start in (5, 60, 137):
+        assert near(post.on(series(start, 166)[:500])["segments"].change_points, [166])
+
+
+def test_a_change_does_not_bend_the_period_of_a_slow_season():
+    steps = np.arange(1200)
+    mean = 5 * np.sin(2 * np.pi * steps / 365.25) + 4 * (steps >= 600)
+    for seed in SEEDS:
+        (season,) = models.change_points(np.random.default_rng(seed).normal(mean)).setting.seasons
+        assert abs(season.period - 365.25) < 1.6  # three standard errors
+
+
+def test_a_jump_in_the_size_of_a_season_is_a_change():
+    steps = np.arange(240)
+    mean = (4 + 4 * (steps >= 120)) * np.sin(steps * np.pi / 6)
+    assert near(segment(np.random.default_rng(0).normal(mean)).change_points, [120])
+
+
+def test_a_season_that_grows_smoothly_is_still_taken_off():
+    steps = np.arange(240)
+    mean = (4 + steps / 60) * np.sin(steps * np.pi / 6)
+    assert (segment(np.random.default_rng(0).normal(mean)).fitted[:, 0] - mean).std() < 0.7
+
+
+def test_pay_days_that_slip_make_no_changes():
+    for rng in map(np.random.default_rng, SEEDS):
+        pay, days = np.zeros(600), np.arange(8, 600, 14)
+        pay[days + rng.uniform(-1, 1, len(days)).round().astype(int)] = rng.normal(
+            1, 0.2, len(days)
+        )
+        balance = np.convolve(pay, 0.88 ** np.arange(100))[:600]
+        assert segment(rng.normal(balance, 0.05)).num_segments == 1
+
+
+def test_many_changes_under_a_season_are_found_among_outliers():
+    rng, steps = np.random.default_rng(0), np.arange(600)
+    y = rng.normal(8 * np.sin(steps * np.pi / 6) + 4 * (steps // 85 % 2) * (steps < 590))
+    y[rng.choice(600, 12)] += 15
+    assert near(segment(y).change_points, range(85, 590, 85))
+
+
+def test_a_period_is_refused_rather_than_ignored():
+    with pytest.raises(ValueError, match="`seasons` must be True or False"):
+        models.change_points(np.arange(50.0), seasons=12)
+
+
 def test_a_staircase_of_small_steps_is_no_line():
     for seed in SEEDS:
         found = segment(np.random.default_rng(seed).normal(2 * (np.arange(400) // 50)))

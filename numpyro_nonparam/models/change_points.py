@@ -11,7 +11,8 @@ import numpyro
 from numpyro import handlers
 
 from numpyro_nonparam import families
-from numpyro_nonparam.engine.segments.seasons import Season, Waves, aligned
+from numpyro_nonparam.engine.segments.phases import aligned
+from numpyro_nonparam.engine.segments.seasons import Season, Waves
 from numpyro_nonparam.models.change_defaults import Setting, Trials
 from numpyro_nonparam.models.change_seasons import Adjusted, adjust
 from numpyro_nonparam.ops.arrays import Array
@@ -60,6 +61,8 @@ def change_points(
     """
     if trend not in (None, True, False):
         raise ValueError(f"`trend` must be True, False or None; got {trend!r}.")
+    if seasons not in (True, False):
+        raise ValueError(f"`seasons` must be True or False, as periods are found; got {seasons!r}.")
     lags, is_robust = None if lags is None else check_lags(lags), family is None
     if is_robust:
         chosen = _by_trials(y, x, trend, lags, seasons)

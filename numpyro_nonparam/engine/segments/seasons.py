@@ -18,7 +18,6 @@ _FEWEST_CYCLES, _PADDING, _HARMONICS = 2.7, 8, 12
 SHORT, _SMOOTH = 32, 4
 # In units of the spectrum around it: what a harmonic must reach, and all of them gain over that.
 _FAINT, _PROMINENT = 4.0, 6.0
-_MOST_SHIFTS = 1000
 
 
 class Waves(NamedTuple):
@@ -31,7 +30,7 @@ class Waves(NamedTuple):
 
     def at(self, steps: np.ndarray) -> Array:
         """Its values, as steps by columns."""
-        design = _sinusoids(steps, self.frequencies)
+        design = sinusoids(steps, self.frequencies)
         if isinstance(self.amplitudes, np.ndarray):
             return design @ self.amplitudes
         return jnp.matmul(design, self.amplitudes, precision="highest")
@@ -46,7 +45,7 @@ class Season(NamedTuple):
     amplitudes: Any = ()
     """As in :class:`Waves`."""
     origin: float = 0.0
-    """The :meth:`shift` of the series that it was fitted to."""
+    """How far into the cycle the series that it was fitted to seems to start."""
 
     def waves(self, shift: float = 0.0) -> Waves:
         """The season as seen from this many steps later."""
@@ -55,16 +54,6 @@ class Season(NamedTuple):
         turned = (cosines + 1j * sines) * np.exp(-2j * np.pi * shift * frequencies)[:, None]
         return Waves(frequencies, np.vstack([turned.real, turned.imag]))
 
-    def shift(self, moves: np.ndarray) -> float:
-        """How far into the cycle the series with these :func:`moves_of` seems to start."""
-        is_whole = self.period % 1 == 0 and self.period < _MOST_SHIFTS
-        shifts = np.linspace(0, self.period, int(self.period) if is_whole else 360, endpoint=False)
-        design = np.diff(_sinusoids(np.arange(len(moves) + 1), self.waves().frequencies), axis=0)
-        each = np.array([self.waves(shift).amplitudes for shift in shifts])
-        errors = each * (design.T @ design @ each - 2 * design.T @ moves)
-        spreads = (moves**2).sum(axis=0)
-        return float(shifts[(errors.sum(axis=1) / np.where(spreads, spreads, 1)).sum(1).argmin()])
-
     def fitted(self, errors: np.ndarray, clean: Callable[[np.ndarray], np.ndarray]) -> "Season":
         """
         A least-squares step on the amplitudes.
@@ -72,18 +61,18 @@ class Season(NamedTuple):
         :param errors: what the season leaves of the series, after ``clean``.
         :param clean: the linear map that removes all but the season from steps by columns.
         """
-        design = clean(_sinusoids(np.arange(len(errors)), np.array(self.harmonics) / self.period))
+        design = clean(sinusoids(np.arange(len(errors)), np.array(self.harmonics) / self.period))
         step = np.linalg.lstsq(design, errors, rcond=1e-6)[0]
         step += self.amplitudes or 0
         return self._replace(amplitudes=tuple(map(tuple, step.tolist())))
 
-
-def aligned(seasons: tuple[Season, ...], values: np.ndarray | None = None) -> Waves:
-    """The sum of the seasons, each in step with this series, or else with its own."""
-    moves = None if values is None else moves_of(values)
-    each = [s.waves(0.0 if moves is None else s.shift(moves) - s.origin) for s in seasons]
-    cosines, sines = zip(*(np.split(own.amplitudes, 2) for own in each), strict=True)
-    return Waves(np.hstack([own.frequencies for own in each]), np.vstack([*cosines, *sines]))
+    def refitted(self, errors: np.ndarray, clean: Callable[[np.ndarray], np.ndarray]) -> "Season":
+        """As :meth:`fitted`, and on the period too unless that is whole."""
+        if self.period % 1 == 0:
+            return self.fitted(errors, clean)
+        values = errors + clean(self.waves().at(np.arange(len(errors))))
+        frequency = _frequency(values, 1 / self.period, np.array(self.harmonics), clean)[0]
+        return Season(1 / frequency, self.harmonics).fitted(values, clean)
 
 
 def moves_of(values: np.ndarray) -> np.ndarray:
@@ -142,22 +131,31 @@ def _relative_periodogram(moves: np.ndarray) -> np.ndarray:
     return heights - np.log(moves.shape[1])
 
 
-def _exact_period(moves: np.ndarray, period: float, harmonics: np.ndarray) -> float:
-    """Gauss-Newton steps on the frequency. It is a whole number of steps unless clearly not."""
-    steps, spreads = np.arange(len(moves)), moves.std(axis=0)
-    moves, frequency, error = moves / np.where(spreads, spreads, 1), 1 / period, 0.0
+def _frequency(
+    values: np.ndarray,
+    frequency: float,
+    harmonics: np.ndarray,
+    clean: Callable[[np.ndarray], np.ndarray],
+) -> tuple[float, float]:
+    """Gauss-Newton steps on the frequency of values after ``clean``, and its standard error."""
+    steps, spreads = np.arange(len(values)), values.std(axis=0)
+    values, reach = values / np.where(spreads, spreads, 1), 0.2 / len(steps)
     for _ in range(3):
-        design = _differences(_sinusoids(steps, harmonics * frequency))
-        amplitudes = np.linalg.lstsq(design, moves, rcond=1e-6)[0]
+        waves = sinusoids(steps, harmonics * frequency)
+        design = clean(waves)
+        amplitudes = np.linalg.lstsq(design, values, rcond=1e-6)[0]
         cosines, sines = np.split(2 * np.pi * np.tile(harmonics, 2)[:, None] * amplitudes, 2)
-        slopes = design @ np.vstack([sines, -cosines]) * (steps - steps.mean())[:, None]
-        errors, curvature = moves - design @ amplitudes, (slopes**2).sum() + 1e-300
-        frequency += np.clip(
-            (errors * slopes).sum() / curvature, -0.2 / len(steps), 0.2 / len(steps)
-        )
-        error = errors.std() / np.sqrt(curvature)
+        slopes = clean(waves @ np.vstack([sines, -cosines]) * (steps - steps.mean())[:, None])
+        errors, curvature = values - design @ amplitudes, (slopes**2).sum() + 1e-300
+        frequency += np.clip((errors * slopes).sum() / curvature, -reach, reach)
+    return float(frequency), errors.std() / np.sqrt(curvature)
+
+
+def _exact_period(moves: np.ndarray, period: float, harmonics: np.ndarray) -> float:
+    """It is a whole number of steps unless clearly not."""
+    frequency, error = _frequency(moves, 1 / period, harmonics, _differences)
     whole = max(round(1 / frequency), 2)
-    is_whole = abs(frequency - 1 / whole) * len(steps) < np.clip(4 * error * len(steps), 0.1, 0.3)
+    is_whole = abs(frequency - 1 / whole) * len(moves) < np.clip(4 * error * len(moves), 0.1, 0.3)
     return float(whole if (is_whole and whole <= SHORT) or whole == 2 else 1 / frequency)
 
 
@@ -166,6 +164,7 @@ def _differences(values: np.ndarray) -> np.ndarray:
     return np.vstack([np.zeros_like(values[:1]), moves - moves.mean(axis=0)])
 
 
-def _sinusoids(steps: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+def sinusoids(steps: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    """The cosines and then the sines, with a row for each step."""
     angles = 2 * np.pi * np.outer(steps, frequencies)
     return np.hstack([np.cos(angles), np.sin(angles)])
