@@ -316,6 +316,13 @@ def test_forecasts_keep_large_offsets():
 
 
 @pytest.mark.slow
+def test_rows_of_very_unequal_scales_share_no_correlations():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(500, 20)).cumsum(axis=1)
+    assert families.Gaussian.from_data(y).within is not None
+    assert families.Gaussian.from_data(y * rng.lognormal(0, 0.6, (500, 1))).within is None
+
+
 def test_shared_correlations_under_every_method(tmp_path):
     rng, labels = np.random.default_rng(0), np.arange(300) % 3
     y = rng.normal(rng.normal(0, 3, (3, 10))[labels] + rng.normal(size=(300, 10)).cumsum(1), 0.1)

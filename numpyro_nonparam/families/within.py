@@ -11,11 +11,14 @@ _LEAST_COLUMNS, _LEAST_ROWS = 8, 40
 # The nats that correlations must be worth in each row.
 _LEAST_GAIN = 1.0
 _ROUNDS = 4
+# Rows share no covariance if the log of their scale has a larger standard deviation than this.
+_MOST_UNEVEN = 0.3
 
 
 def within_covariance(table: np.ndarray, units: Units) -> np.ndarray | None:
     """
-    A multiple of the covariance that clusters share, or ``None`` if that is nearly diagonal.
+    A multiple of the covariance that clusters share, or ``None`` if that is nearly diagonal or
+    they share none. It would then make components cheap, and cut skewed clusters into slices.
 
     In many columns, a row's nearest neighbour is little more than another draw from its cluster.
     So their differences have the clusters' covariance, which is then the metric of the next round.
@@ -34,7 +37,7 @@ def within_covariance(table: np.ndarray, units: Units) -> np.ndarray | None:
     covariance, halves = np.eye(columns), (x[::2], x[1::2])
     for progress in np.arange(1, _ROUNDS + 1) / _ROUNDS:
         whitener = np.linalg.inv(np.linalg.cholesky(covariance))
-        first, second = (_scatter(half, whitener) for half in halves)
+        (first, lengths), (second, more) = (_scatter(half, whitener) for half in halves)
         spread = np.sqrt(np.maximum((first + second).diagonal() / 2, 1e-30))
         first, second = (scatter / spread / spread[:, None] for scatter in (first, second))
         correlation = (_held_out(first, second) + _held_out(second, first)) / 2
@@ -42,11 +45,15 @@ def within_covariance(table: np.ndarray, units: Units) -> np.ndarray | None:
         gain = (np.log(correlation.diagonal()).sum() - np.linalg.slogdet(correlation)[1]) / 2
         if gain < progress * _LEAST_GAIN:
             return None
+    # A squared length is the squared scale times a chi-squared, whose log has variance 2 / D.
+    low, high = np.quantile(np.log(np.append(lengths, more) + 1e-300), [0.25, 0.75])
+    if ((high - low) / 1.35) ** 2 - 2 / columns > (2 * _MOST_UNEVEN) ** 2:
+        return None
     return covariance / covariance.diagonal().max()
 
 
-def _scatter(x: np.ndarray, whitener: np.ndarray) -> np.ndarray:
-    """The mean outer product of each row less its nearest neighbour."""
+def _scatter(x: np.ndarray, whitener: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each row less its nearest neighbour: the mean outer product, and the squared lengths."""
     white = np.nan_to_num(x) @ whitener.T
     distances = (white * white).sum(axis=1) / 2 - white @ white.T
     np.fill_diagonal(distances, np.inf)
@@ -55,7 +62,7 @@ def _scatter(x: np.ndarray, whitener: np.ndarray) -> np.ndarray:
     # The neighbour of an outlier, or of a cluster's only row, belongs to another cluster.
     differences = (x - x[nearest])[lengths <= 3 * np.median(lengths)]
     present, differences = 1.0 - np.isnan(differences), np.nan_to_num(differences)
-    return differences.T @ differences / np.maximum(present.T @ present, 1)
+    return differences.T @ differences / np.maximum(present.T @ present, 1), lengths
 
 
 def _held_out(fitted: np.ndarray, other: np.ndarray) -> np.ndarray:
