@@ -20,10 +20,12 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
     new = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
-    return np.broadcast_to(np.expand_dims(x, new), shape)
+    return np.broadcast_to(
+        np.expand_dims(x.transpose(np.argsort(broadcast_dimensions)), new), shape
+    )
 
 
-def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Any:
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
@@ -53,17 +55,17 @@ _RULES: dict[str, Callable[..., Any]] = {
     "convert_element_type": _plain(np.asarray),
     "broadcast_in_dim": _broadcast,
     "dot_general": _contract,
-    "integer_pow": lambda x, y: x**y,
+    "integer_pow": lambda x, y, **_: x**y,
     "reduce_sum": lambda x, axes, **_: x.sum(axes),
     "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
         dimensions or range(x.ndim)
     ).reshape(new_sizes),
-    "select_n": lambda which, *cases: (
+    "select_n": lambda which, *cases, **_: (
         np.where(which, *cases[::-1]) if len(cases) == 2 else np.choose(which, cases)
     ),
     "slice": _slice,
-    "squeeze": lambda x, dimensions: x.squeeze(dimensions),
-    "transpose": lambda x, permutation: x.transpose(permutation),
+    "squeeze": lambda x, dimensions, **_: x.squeeze(dimensions),
+    "transpose": lambda x, permutation, **_: x.transpose(permutation),
 }
 
 

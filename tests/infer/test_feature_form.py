@@ -81,6 +81,10 @@ def with_param(loadings):
     return known_noise(numpyro.param("sd", 1.0, constraint=dist.constraints.positive))(loadings)
 
 
+def noise_is(function):
+    return feature_model(learned_noise(dist.HalfNormal(1.0), function))
+
+
 def mean_is(function):
     return feature_model(lambda loadings: lambda z: dist.Normal(function(z, loadings), 0.1))
 
@@ -92,6 +96,10 @@ def mean_is(function):
         (mean_is(lambda z, a: jnp.clip(z @ a, -100, 100)), "not linear"),
         (mean_is(lambda z, a: 1.01 * z @ a), "not linear"),
         (feature_model(known_noise(np.linspace(1, 2, 100)[:, None])), "from row to row"),
+        (mean_is(lambda z, a: jnp.where(z.any(-1, keepdims=True), z @ a, a[0])), "not linear"),
+        (mean_is(lambda z, a: z @ a * (z.sum(-1, keepdims=True) > 1)), "not linear"),
+        (noise_is(lambda sd: sd ** np.linspace(1, 2, 100)[:, None]), "from row to row"),
+        (noise_is(lambda sd: jnp.maximum(sd, np.linspace(0, 0.2, 100)[:, None])), "row to row"),
         (feature_model(known_noise(0.1), dist.Laplace(0.0, 1.0)), "normal loadings"),
         (feature_model(learned_noise(dist.HalfNormal(np.ones(10)), jnp.flip)), "mixed"),
         (feature_model(with_param), "'sd' is a param"),

@@ -23,8 +23,9 @@ from numpyro_nonparam.ops.batches import Batches
 from numpyro_nonparam.ops.inputs import as_numbers
 from numpyro_nonparam.ops.interpreter import interpreted
 
-# Sizes of loadings at which the mean must be linear. A clip or a saturation shows at the largest.
-_PROBES = (1.0, 1e-2, 1e4)
+# Sizes of loadings and scales at which the form must hold, and whether the rows are sparse.
+# A clip or a saturation shows at the largest.
+_PROBES = ((1.0, False), (1e-2, False), (1e4, False), (1.0, True))
 
 
 class NotLinear(Exception):
@@ -195,6 +196,7 @@ class LinearForm:
         z, terms = self.sites.z, {p: name for p, name in self.normals.items() if p != "noise"}
         values = {name: rng.standard_normal(self._size(name), "f") for name in terms.values()}
         values[z] = rng.integers(2, size=self._size(z), dtype=np.uint8).astype("f")
+        values |= {name: np.zeros((), "f") for name in self.scales.values()}
 
         def arguments(values: dict[str, Array]) -> dict[str, Any]:
             run = self._run(values)
@@ -207,14 +209,19 @@ class LinearForm:
 
         offset = tables({name: 0 * value for name, value in values.items()})["noise"][0]
         offset = offset if offset.any() else np.zeros((1, self.num_columns), offset.dtype)
-        for size in _PROBES:
+        for size, is_sparse in _PROBES:
             scaled = {name: size * values[name] for name in terms.values()}
             loadings, *intercept = (
                 self.as_table(part, scaled[name].reshape(self.structure.shapes[name].shape))
                 for part, name in terms.items()
             )
-            found = tables(values | scaled)
-            error = values[z].reshape(-1, self.sites.size) @ loadings
+            scaled |= {name: values[name] + math.log(size) for name in self.scales.values()}
+            rows = values[z].reshape(-1, self.sites.size)
+            if is_sparse:  # rows with no feature, or with one, which coin flips never give
+                rows = np.eye(self.sites.size + 1, self.sites.size, -1, "f")
+                rows = np.resize(rows, (self._size(z) // self.sites.size, self.sites.size))
+            found = tables(scaled | {z: rows.ravel()})
+            error = rows @ loadings
             for term in (*intercept, offset):
                 error += term
             error -= found["noise"][0]
@@ -222,11 +229,11 @@ class LinearForm:
                 raise NotLinear(
                     f"the mean of {self.y!r} is not linear in {z!r} and {terms['loadings']!r}"
                 )
-        constants = [found["loadings"][0], *(scale for _, scale in found.values())]
-        if any(np.any(array != array[0]) for array in constants):
-            raise NotLinear(
-                "a scale or a prior differs from row to row, or from feature to feature"
-            )
+            constants = [found["loadings"][0], *(scale for _, scale in found.values())]
+            if any(np.any(array.max(axis=0) > array.min(axis=0)) for array in constants):
+                raise NotLinear(
+                    "a scale or a prior differs from row to row, or from feature to feature"
+                )
         intercept = found["intercept"][0][0] if "intercept" in found else 0 * offset[0]
         return offset, np.array([intercept, found["loadings"][0][0]], float)
 
