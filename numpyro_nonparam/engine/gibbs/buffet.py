@@ -48,10 +48,11 @@ class LinearBuffet(NamedTuple):
     def log_prior(self, counts: Array, loadings: Array) -> Array:
         """Less the terms that depend on nothing but the features."""
         harmonic = np.sum(1 / np.arange(1, len(self.values) + 1))
-        each = jnp.log(self.concentration) + norm.logpdf(loadings, self.mean, self.scale).sum(
-            axis=1
-        )
+        each = jnp.log(self.concentration) + self._log_loadings(loadings)
         return jnp.where(counts > 0, each, 0).sum() - self.concentration * harmonic
+
+    def _log_loadings(self, loadings: Array) -> Array:
+        return norm.logpdf(loadings, self.mean, self.scale).sum(axis=-1)
 
     def log_patterns(self, counts: Array) -> Array:
         """Those other terms, for features in no particular order."""
@@ -159,22 +160,18 @@ class LinearBuffet(NamedTuple):
         :param loadings: with the intercept last, if there is one.
         """
         capacity, has_intercept = z.shape[1], intercept is not None
-        z, uniform = (
-            jnp.pad(z.T, ((0, has_intercept), (0, 0)), constant_values=1),
-            uniforms(key, 3, capacity),
-        )
+        z = jnp.pad(z.T, ((0, has_intercept), (0, 0)), constant_values=1)
+        uniform = uniforms(key, 3, capacity)
         # Slots in use stay in use, so the choice among them does not depend on the move.
         is_used = z.any(axis=1)[:capacity]
         others = pick(jnp.where(is_used, 0, -jnp.inf)[:, None], uniform[0])
         others = jnp.where(has_intercept & (uniform[1] < 0.5), capacity, others)
 
         def log_prior(feature: Array, own: Array, other: Array, k: Array) -> Array:
-            terms = norm.logpdf(jnp.stack([own, other]), self.mean, self.scale).sum(axis=1)
+            of_other = self._log_loadings(other)
             if intercept is not None:
-                terms = terms.at[1].set(
-                    jnp.where(k == capacity, intercept.log_prob(other), terms[1])
-                )
-            return self._log_pattern(feature.sum()) + terms.sum()
+                of_other = jnp.where(k == capacity, intercept.log_prob(other), of_other)
+            return self._log_pattern(feature.sum()) + self._log_loadings(own) + of_other
 
         def move(state: Any, proposal: Any) -> Any:
             (z, loadings), (j, k, threshold) = state, proposal

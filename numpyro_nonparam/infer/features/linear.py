@@ -169,7 +169,7 @@ class LinearFeatureBlock(Block):
         loadings, bound = problem.factorized(state)
         normals = np.stack([loadings.mean.T, np.sqrt(loadings.variance.T)])
         normals[0, 0] += rows.centre
-        starts[form.normals["loadings"]] = self._as_site(normals[:, 1 + order], size)
+        starts[form.normals["loadings"]] = self.as_site(normals[:, 1 + order], size)
         small: dict[str, Any] = {
             name: normals[:, 0] for part, name in form.normals.items() if part == "intercept"
         }
@@ -180,7 +180,7 @@ class LinearFeatureBlock(Block):
         grown = {features.name: size} if size != features.size else {}
         return BlockFit(starts, search.finish(bound + prior), grown)
 
-    def _as_site(self, normals: np.ndarray, size: int) -> np.ndarray:
+    def as_site(self, normals: np.ndarray, size: int) -> np.ndarray:
         """Loadings in the site's own layout. Unused features have no width."""
         axis, shapes = self.form.axis, self.features.structure.shapes
         assert axis is not None

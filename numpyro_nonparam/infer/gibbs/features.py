@@ -49,11 +49,8 @@ class FeaturePart(Part):
             self.block = LinearFeatureBlock(FeatureSites(structure, name))
         except NotLinear as obstacle:
             self.refuse(f"an IBP must be linear-Gaussian, but {obstacle}. Use StickVI")
-        self.form, self.z, self.model_size = (
-            self.block.form,
-            self.block.features.z,
-            self.process.size,
-        )
+        self.form, self.z = self.block.form, self.block.features.z
+        self.model_size = self.process.size
         self.loadings, self.rows = self.form.normals["loadings"], self.block.features.num_rows
         self.latents, self.unreported = [self.sticks, self.z, self.loadings], (self.z,)
         self.intercept = self.form.normals.get("intercept")
@@ -166,7 +163,7 @@ class FeaturePart(Part):
 
         free = jax.device_get(programs.jit(jax.vmap(unconstrained), calls=1)(draws))
         starts = {name: moments(np.asarray(values, float)) for name, values in free.items()}
-        starts[self.loadings] = self.block._as_site(np.stack([means, spreads]), self.size)
+        starts[self.loadings] = self.block.as_site(np.stack([means, spreads]), self.size)
         if self.intercept:
             # Undoing a complement moves the intercept. Draws in another basis are left out.
             intercepts = draws[self.intercept]
