@@ -105,6 +105,36 @@ def test_a_total_of_columns_has_no_say(place):
     assert np.flatnonzero(summary._scores.precision < 1).tolist() == [place]
 
 
+@pytest.mark.parametrize("kind", ["from the first", "to the first", "in a ring", "an index"])
+def test_columns_computed_from_others_have_no_say(kind):
+    y, z, _ = planted(0, 300, 12, 4, noise=0.3)
+    derived = {
+        "from the first": y[:, 1:4] - y[:, :1],
+        "to the first": y[:, :1] - y[:, 1:4],
+        "in a ring": y[:, [1, 2, 0]] - y[:, :3],
+        "an index": y @ np.arange(1.0, 13),
+    }
+    y = np.column_stack([y, derived[kind]])
+    summary = features_of(y)
+    assert_recovers(summary, z, wrong=0.002)
+    assert np.sum(summary._scores.precision * y.var(axis=0) < 1.05) == y.shape[1] - 12
+
+
+@pytest.mark.parametrize(("size", "columns", "noise"), [(6, 7, 1e-4), (6, 9, 0.0), (10, 16, 1e-3)])
+def test_columns_with_little_noise_are_not_taken_for_totals(size, columns, noise):
+    y, z, loadings = planted(0, 300, columns, size, noise=noise)
+    summary = features_of(y)
+    assert_recovers(summary, z, loadings)
+    assert np.all(summary._scores.precision * y.var(axis=0) > 50)
+
+
+def test_a_column_that_is_constant_in_the_complete_rows_is_no_total():
+    y, z, _ = planted(0, 300, 12, 4, noise=0.3)
+    y = np.column_stack([y, z[:, 0] * np.linspace(2.9, 3.1, 300)])
+    y[z[:, 0] > 0, 0] = np.nan
+    assert features_of(y)._scores.precision[-1] * y[:, -1].var() > 2
+
+
 COVARIANCES = {
     "common": 1 + np.eye(12),
     "neighbours": 0.7 ** np.abs(np.subtract.outer(range(12), range(12))),
@@ -125,6 +155,14 @@ def test_correlated_noise_is_not_features(kind, tmp_path):
     assert errors[:, 5].std() < 0.9 * (signal - whole)[500:, 5].std()
     updated = StickVI(model, progress_bar=False).update(jax.random.key(0), post, whole[500:])
     assert_recovers(updated["features"], z[500:], wrong=0.005)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_features_that_occur_together_are_not_taken_for_noise(seed):
+    rng = np.random.default_rng(seed)
+    z = rng.normal(size=(600, 1)) + 0.6 * rng.normal(size=(600, 6)) > 0
+    summary = features_of(rng.normal(z @ rng.normal(0, 0.7, (6, 30))))
+    assert summary.num_features == len(summary._scores.used) >= 5  # two may be fitted as one
 
 
 def test_similar_rows_compile_nothing(post):

@@ -139,15 +139,31 @@ def _is_total(table: np.ndarray) -> np.ndarray:
     if len(x) < len(varied) + 20:
         return is_total
     x = x - x.mean(axis=0)
-    x /= np.linalg.norm(x, axis=0).clip(1e-300)
-    is_free = np.diagonal(np.linalg.qr(x, mode="r")) ** 2 > _UNSHARED
+    norms = np.linalg.norm(x, axis=0).clip(1e-300)
+    x /= norms
+    unshared = np.diagonal(np.linalg.qr(x, mode="r")) ** 2
+    is_free = unshared > _UNSHARED
     if 2 * is_free.sum() < len(varied) + 3:  # so many relations mean that there is no noise
         return is_total
-    weights = np.linalg.lstsq(x[:, is_free], x[:, ~is_free])[0]
-    for column, own in zip(varied[~is_free], weights.T, strict=True):
-        # A total that comes before its parts makes the last of them the total less the others.
-        added, taken = (varied[is_free][sign * own > 0.01] for sign in (1, -1))
-        is_total[added[0] if len(added) == 1 and len(taken) else column] = True
+    weights = np.linalg.lstsq(x[:, is_free], x[:, ~is_free])[0].T
+    weights[np.abs(weights) < 0.01] = 0
+    # Under low noise, the features tie each column to all the free ones, by arbitrary weights.
+    # A total has few parts or equal weights, unless it is a lone, exact index.
+    levels = [
+        len(np.unique(np.log(own[own > 0]).round(2))) for own in abs(weights) / norms[is_free]
+    ]
+    is_arbitrary = np.array(levels) > max(is_free.sum() / 2, 2)
+    if is_arbitrary.sum() > 1 or np.any(unshared[~is_free][is_arbitrary] > _UNSHARED**2):
+        return is_total
+    # A total that comes before its parts makes the last of them the total less the others.
+    # But a column that leads several such relations is a baseline for differences.
+    last = varied[~is_free]
+    totals = last.copy()
+    for i, own in enumerate(weights):
+        parts = np.flatnonzero(own)
+        if len(parts) > 1 and own[parts[0]] > 0 > own[parts[1:]].max():
+            totals[i] = varied[is_free][parts[0]]
+    is_total[np.where(np.bincount(totals)[totals] > 1, last, totals)] = weights.any(axis=1)
     return is_total
 
 

@@ -23,10 +23,8 @@ _MARGIN = 0.1
 def cuts_of_noise(table: Table, parameters: Parameters) -> np.ndarray:
     """Which features do no more than cut up correlated normal noise."""
     mean, size = parameters.loadings.mean, len(parameters.log_odds)
-    table, is_cut = (
-        table.take(slice(0, None, 1 + len(table.values) // _MOST_ROWS)),
-        np.zeros(size, bool),
-    )
+    table = table.take(slice(0, None, 1 + len(table.values) // _MOST_ROWS))
+    is_cut = np.zeros(size, bool)
     if not size or len(table.values) < 5 * size:
         return is_cut
     rng, scale = np.random.default_rng(0), np.sqrt(parameters.precision)
@@ -95,4 +93,10 @@ def _loss(values: np.ndarray, probs: np.ndarray, is_doubtful: np.ndarray) -> flo
 
     independent = np.log(residual(probs).diagonal()).sum()
     correlated = np.linalg.slogdet(residual(probs[~is_doubtful]))[1]
-    return len(values) * ((independent - correlated) / 2 + _prices(probs[is_doubtful]).sum())
+    # A full covariance also gains from true features that occur together, which their prior
+    # ignores. So their mutual information, taken as that of normal variables, is refunded.
+    among = _covariance(values[:, :0], probs)
+    joint = np.linalg.slogdet(among)[1] - np.linalg.slogdet(among[~is_doubtful][:, ~is_doubtful])[1]
+    refund = (np.log(among.diagonal()[is_doubtful]).sum() - joint) / 2
+    price = _prices(probs[is_doubtful]).sum() - refund
+    return len(values) * ((independent - correlated) / 2 + price)
