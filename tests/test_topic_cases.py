@@ -83,6 +83,19 @@ def test_bursts_of_words_are_not_taken_for_faint_topics():
     assert fit_topics(counts)["topics"].num_topics == 3
 
 
+def test_bursts_in_long_documents_are_not_taken_for_faint_topics():
+    rng = np.random.default_rng(0)
+    chances = rng.dirichlet([0.2, 0.2], 200) @ rng.dirichlet(np.full(400, 0.5), 2)
+    lengths = rng.lognormal(3, 1.8, 200).astype(int)
+    counts = rng.multinomial(lengths, [rng.dirichlet(3000 * own) for own in chances])
+    assert fit_topics(counts)["topics"].num_topics == 2
+
+
+def test_copied_documents_are_not_taken_for_faint_topics():
+    counts = corpus(np.random.default_rng(0).dirichlet(np.ones(1200), 3), 150, 300).toarray()
+    assert fit_topics(np.vstack([counts, counts[:4]]))["topics"].num_topics == 3
+
+
 def test_more_topics_than_the_model_starts_with():
     topics = np.random.default_rng(0).dirichlet(np.full(1000, 0.02), 110)
     summary = fit_topics(corpus(topics, 1500, 60, 0.01))["topics"]
