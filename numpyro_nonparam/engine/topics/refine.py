@@ -27,7 +27,8 @@ from numpyro_nonparam.ops.arrays import digamma, normalize
 from numpyro_nonparam.ops.distributed import Share, gather_rows
 
 # Work is counted in tokens times topics, with this many topics more for a token's own cost. A
-# sample is cut to the first amount a sweep if it can be, and the sweeps stop at the second.
+# sample is cut to the first amount a sweep if it can be. The first three windows may cost the
+# second, and later ones must end within half of it.
 _OVERHEAD, _SWEEP_WORK, _WORK = 30, 8e6, 1.2e9
 # A sample keeps at least this many documents, and tokens, for each topic.
 _LEAST_DOCUMENTS, _LEAST_TOKENS = 10, 2000
@@ -64,8 +65,8 @@ def _settled(tokens: Tokens, sweeps: Iterator[tuple], extra: float = 0) -> tuple
     :param extra: any further work for each token.
     """
     affordable = _WORK / (len(tokens.labels) * (tokens.size + _OVERHEAD + extra))
-    length, done, before = int(np.clip(affordable / 4, _SHORTEST, _WINDOW)), 0, np.inf
-    most = max(min(affordable, 2 * _LONGEST), 4 * length)
+    length, done, before = int(np.clip(affordable / 4, _SHORTEST, _WINDOW / 2)), 0, np.inf
+    most = max(min(affordable / 2, 2 * _LONGEST), 4 * length)
     while True:
         sums: list[np.ndarray] = []
         counts: list[np.ndarray] = []
@@ -76,7 +77,8 @@ def _settled(tokens: Tokens, sweeps: Iterator[tuple], extra: float = 0) -> tuple
             for found, table in zip(cells, counts, strict=True):
                 found.add_to(table)
         means, done = [own / length for own in sums], done + length
-        if np.abs(means[0] - before).max() < _DRIFT or 2 * done > most:
+        is_still = length >= _WINDOW and np.abs(means[0] - before).max() < _DRIFT
+        if is_still or 2 * done > most:
             return means, [table / length for table in counts], length
         before, length = means[0], done
 
@@ -166,7 +168,9 @@ def _estimates(corpus: Corpus, state: State, chosen: np.ndarray, tokens: Tokens)
         return found
     first = Share.of(len(chosen)).start
     found.documents[chosen] = documents[first : first + len(chosen)]
-    return found._replace(words=before + words, tables=np.maximum(own + seated, 1))
+    # The passes' counts are biased and the sampler's noisy, so the first count as one more window.
+    words = (_WINDOW * found.words + length * (before + words)) / (_WINDOW + length)
+    return found._replace(words=words, tables=np.maximum(own + seated, 1))
 
 
 @serial_blas()
