@@ -186,26 +186,33 @@ def _neighbours(apart: np.ndarray, topics: np.ndarray) -> np.ndarray:
 
 def remove(state: State, moves: list[Removal]) -> State:
     """The state after compatible moves. The other topics keep their order."""
-    pooling = np.delete(np.eye(state.size, dtype=np.float32), [move.topic for move in moves], 1)
+    kept = np.delete(np.arange(state.size), [move.topic for move in moves])
+    pooling = np.eye(state.size, dtype=np.float32).take(kept, 1)
     heirs = np.stack([move.heirs for move in moves]) @ pooling
     inheriting = pooling.copy()
     for move, shares in zip(moves, heirs / heirs.sum(axis=1, keepdims=True), strict=True):
         # The next pass gives a deleted topic's words to whichever heirs suit them.
         inheriting[move.topic], pooling[move.topic] = shares, shares * move.is_merge
     return state._replace(
-        words=_times(state.words, pooling),
-        documents=_times(state.documents, inheriting),
+        words=_times(state.words, pooling, kept),
+        documents=_times(state.documents, inheriting, kept),
         sizes=state.sizes @ pooling,
         tables=state.tables @ inheriting,
         score=-np.inf,
     )
 
 
-def _times(counts: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """``counts @ matrix``, on every core."""
-    result = np.empty((*counts.shape[:2], matrix.shape[1]), np.float32)
-    rows = blocks(counts.shape[1])
-    share(lambda own: np.matmul(counts[:, own], matrix, out=result[:, own]), rows, result.size)
+def _times(counts: np.ndarray, matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """``counts @ matrix``, on every core. Its ``kept`` rows are the identity."""
+    result = np.empty((*counts.shape[:2], len(kept)), np.float32)
+    gone = np.setdiff1d(np.flatnonzero(matrix.any(axis=1)), kept)
+
+    def multiply(rows: slice) -> None:
+        for own, out in zip(counts[:, rows], result[:, rows], strict=True):
+            np.matmul(own.take(gone, 1), matrix[gone], out=out)
+            out += own.take(kept, 1)
+
+    share(multiply, blocks(counts.shape[1]), result.size)
     return result
 
 

@@ -49,7 +49,8 @@ class Tokens:
         documents: np.ndarray,
     ) -> None:
         self.rng, self.shape, self.size = rng, counts.shape, words.shape[1]
-        self.run = self.size if self.size <= _ONE_RUN else math.isqrt(self.size)
+        runs = 1 if self.size <= _ONE_RUN else math.ceil(math.sqrt(self.size / 3))
+        self.run = math.ceil(self.size / runs)
         self.width = math.ceil(self.size / self.run) * self.run
         # Each turn's tokens lie together, and no two of them were neighbours in a document.
         self.documents, self.words = (
@@ -109,8 +110,7 @@ class Tokens:
         """:param selves: what a token itself adds to each of the two tables."""
         run, runs, scales = self.run, self.width // self.run, (scales / scales.min()).astype("f4")
         # Products with triangles of ones are several times faster than `cumsum`.
-        within = np.tri(run, dtype=np.float32)
-        across = np.tri(runs, dtype=np.float32).repeat(run, axis=1) * scales
+        within, across = (np.tri(size, dtype=np.float32) for size in (run, runs))
         choices, step = 1 - self.rng.random(last - first, np.float32), _CELLS // self.width
 
         def draw(start: int) -> np.ndarray:
@@ -121,11 +121,13 @@ class Tokens:
             word, document = chances.take(cells) - selves[0], shares.take(cells) - selves[1]
             chances *= shares
             chances.put(cells, np.maximum(word, 0) * np.maximum(document, 0) + 1e-30)
-            running = (within * scales if runs == 1 else across) @ chances.T
-            levels = choices[start - first :][:step] * running[-1]
-            chosen = _first_above(running, levels)
+            choice = choices[start - first :][:step]
             if runs == 1:
-                return chosen
+                running = within * scales @ chances.T
+                return _first_above(running, choice * running[-1])
+            sums = chances.reshape(-1, runs, run).swapaxes(0, 1) @ scales.reshape(runs, run, 1)
+            running = across @ sums[..., 0]
+            chosen = _first_above(running, levels := choice * running[-1])
             levels -= running[chosen - 1, rows] * (chosen > 0)
             chances = chances.reshape(-1, run).take(rows * runs + chosen, 0)
             chances *= scales.reshape(-1, run).take(chosen, 0)
