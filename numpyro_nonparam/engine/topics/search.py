@@ -102,6 +102,11 @@ class Search:
     def round(self, stage: Stage) -> Stage:
         old = stage.state
         new, binds = self._prune(self._split(old, stage.splits))
+        # Removals leave a state unsettled, which looks like a trace of the splits and earns another
+        # round. That is wanted only where documents look alike, as they do under fused topics.
+        is_clear = old.concentration <= self.corpus.earlier.concentration
+        if is_clear and new.size == old.size <= FEW and new.score < old.score:
+            new = self._passes(new, 2)
         growth, gain = new.size - old.size, new.score - old.score
         # After a large gain, what the earlier topics said of the cap no longer counts.
         is_leap = gain > 3 * self.price(new.size)
