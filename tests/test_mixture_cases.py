@@ -315,7 +315,6 @@ def test_forecasts_keep_large_offsets():
     assert_allclose(moved.sample(jax.random.key(0), 2000).std(), y.std(), rtol=0.05)
 
 
-@pytest.mark.slow
 def test_rows_of_very_unequal_scales_share_no_correlations():
     rng = np.random.default_rng(0)
     y = rng.normal(size=(500, 20)).cumsum(axis=1)
@@ -323,6 +322,7 @@ def test_rows_of_very_unequal_scales_share_no_correlations():
     assert families.Gaussian.from_data(y * rng.lognormal(0, 0.6, (500, 1))).within is None
 
 
+@pytest.mark.slow
 def test_shared_correlations_under_every_method(tmp_path):
     rng, labels = np.random.default_rng(0), np.arange(300) % 3
     y = rng.normal(rng.normal(0, 3, (3, 10))[labels] + rng.normal(size=(300, 10)).cumsum(1), 0.1)
