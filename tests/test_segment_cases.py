@@ -153,6 +153,11 @@ def test_a_season_that_grows_smoothly_is_still_taken_off():
     assert (segment(np.random.default_rng(0).normal(mean)).fitted[:, 0] - mean).std() < 0.7
 
 
+def test_the_weekly_co2_keeps_its_year_though_lines_could_follow_it():
+    co2 = pytest.importorskip("statsmodels.datasets.co2").load_pandas().data
+    assert abs(models.change_points(co2).setting.seasons[0].period - 365.25 / 7) < 0.1
+
+
 def test_pay_days_that_slip_make_no_changes():
     for rng in map(np.random.default_rng, SEEDS):
         pay, days = np.zeros(600), np.arange(8, 600, 14)

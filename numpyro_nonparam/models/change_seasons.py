@@ -89,7 +89,9 @@ def _hides_a_jump(found: Adjusted, changes: np.ndarray) -> bool:
         s for s in found.seasons if abs(1 / s.period - 1 / main.period) * len(steps) < _BEATS
     ]
     distances = np.abs(changes[:, None] - found.best.changes).min(axis=1, initial=len(steps))
-    if len(beating) < 2 or np.all(distances < main.period):
+    # Short segments follow the cycle itself, and a season of their own fits anything.
+    is_long = np.median(np.diff(np.r_[0, changes, len(steps)])) >= 2 * main.period
+    if len(beating) < 2 or not is_long or np.all(distances < main.period):
         return False
     errors = found.trials.errors(found.best.changes, found.best.setting.trend)
     seasonal = errors + sum(season.waves().at(steps) for season in beating)
