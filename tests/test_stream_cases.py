@@ -10,8 +10,8 @@ from sklearn.metrics import adjusted_rand_score
 
 from benchmarks import problems
 from numpyro_nonparam import Batches, DPMixture, Posterior, StickVI, families, models
-from numpyro_nonparam.engine import recent
-from numpyro_nonparam.engine.members import Members
+from numpyro_nonparam.engine.mixtures import recent
+from numpyro_nonparam.engine.mixtures.members import Members
 from tests.helpers import fit, observing
 from tests.scaling_helpers import interrupt, mapped
 

@@ -97,8 +97,8 @@ def our_pass(rows, columns, data):
     """A whole round of coordinate ascent: the global step, the pass and the bound."""
     from numpyro_nonparam import families
     from numpyro_nonparam.allocations.mixture import Sticks
-    from numpyro_nonparam.engine.ascent import Ascent
-    from numpyro_nonparam.engine.passes import Rows
+    from numpyro_nonparam.engine.mixtures.ascent import Ascent
+    from numpyro_nonparam.engine.mixtures.passes import Rows
 
     y, labels = pass_rows(rows, columns)
     family = families.Gaussian.from_data(y)

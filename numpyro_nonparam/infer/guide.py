@@ -18,7 +18,7 @@ from numpyro_nonparam.infer.block import Settings
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.plan import Fit, Plan, seeded
 from numpyro_nonparam.infer.proposal import Proposal
-from numpyro_nonparam.infer.sources import Variational
+from numpyro_nonparam.infer.results.sources import Variational
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import AllRows, placeholder
 from numpyro_nonparam.ops import programs

@@ -2,7 +2,6 @@
 """The table of the kinds of process."""
 
 from numpyro_nonparam.infer import regimes, segments, topics
-from numpyro_nonparam.infer.conjugate_mixture import ConjugateMixture
 from numpyro_nonparam.infer.features.coupled import feature_block
 from numpyro_nonparam.infer.gibbs.collapsed import CollapsedPart
 from numpyro_nonparam.infer.gibbs.explicit import ExplicitPart
@@ -10,6 +9,7 @@ from numpyro_nonparam.infer.gibbs.features import FeaturePart, features_from_dra
 from numpyro_nonparam.infer.gibbs.mixture import ClosedForm, mixture_from_draws
 from numpyro_nonparam.infer.gibbs.part import Options, Part
 from numpyro_nonparam.infer.kind import Kind
+from numpyro_nonparam.infer.mixtures.block import ConjugateMixture
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.processes import DPMixture
 from numpyro_nonparam.processes.ibp import Buffet

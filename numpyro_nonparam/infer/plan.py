@@ -10,7 +10,7 @@ import numpy as np
 from numpyro_nonparam.infer.block import Block, Mode, Settings
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.features.sites import FeatureSites, vector_sites
-from numpyro_nonparam.infer.gradient_block import GradientBlock
+from numpyro_nonparam.infer.gradient.block import GradientBlock
 from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops import distributed

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.ops.provenance import eval_provenance
 
+from numpyro_nonparam.infer.mixtures.uses import Use
 from numpyro_nonparam.infer.tracing import (
     Call,
     Run,
@@ -21,7 +22,6 @@ from numpyro_nonparam.infer.tracing import (
     site_log_prob,
     unwrap,
 )
-from numpyro_nonparam.infer.uses import Use
 from numpyro_nonparam.ops.batches import Batches
 from numpyro_nonparam.processes import DPMixture
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from numpyro_nonparam.distributions import StickMixture
-from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.mixtures.passes import Rows
 from numpyro_nonparam.families.base import Family, Incomplete, Parameters
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, normalize

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from numpyro_nonparam.allocations.topics import log_shares
-from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.mixtures.passes import Rows
 from numpyro_nonparam.engine.topics.groups import GroupedRows
 from numpyro_nonparam.ops.arrays import normalize
 from numpyro_nonparam.posterior.conjugate_rows import ConjugateRows

@@ -12,9 +12,9 @@ from scipy import integrate, special, stats
 from benchmarks.problems import four_blobs, large_mixture
 from numpyro_nonparam import families, models
 from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine import passes
-from numpyro_nonparam.engine.ascent import Ascent
-from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.mixtures import passes
+from numpyro_nonparam.engine.mixtures.ascent import Ascent
+from numpyro_nonparam.engine.mixtures.passes import Rows
 from tests.helpers import fit
 
 NEAL = np.array([-1.48, -1.40, -1.16, -1.08, -1.02, 0.14, 0.51, 0.53, 0.78])

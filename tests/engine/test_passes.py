@@ -9,13 +9,13 @@ from scipy.special import logsumexp, softmax
 
 from benchmarks import feature_problems, problems
 from numpyro_nonparam import Batches, families
-from numpyro_nonparam.engine import compiled
-from numpyro_nonparam.engine.ascent import expectations
 from numpyro_nonparam.engine.devices import Devices
 from numpyro_nonparam.engine.features.passes import FeatureRows, Parameters
 from numpyro_nonparam.engine.features.rows import Loadings
-from numpyro_nonparam.engine.passes import Rows
-from numpyro_nonparam.engine.sources import StreamedRows
+from numpyro_nonparam.engine.mixtures import compiled
+from numpyro_nonparam.engine.mixtures.ascent import expectations
+from numpyro_nonparam.engine.mixtures.passes import Rows
+from numpyro_nonparam.engine.mixtures.sources import StreamedRows
 from numpyro_nonparam.families import moments
 
 

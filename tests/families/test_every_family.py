@@ -10,7 +10,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 from numpyro_nonparam import families
-from numpyro_nonparam.engine.ascent import expectations
+from numpyro_nonparam.engine.mixtures.ascent import expectations
 from numpyro_nonparam.families.base import Incomplete
 from numpyro_nonparam.ops.arrays import take
 

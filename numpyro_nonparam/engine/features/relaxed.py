@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import expit, log_expit, logit
 
 from numpyro_nonparam.allocations.features import expected_log_odds, log_pattern_prior
-from numpyro_nonparam.engine.descent import climb
+from numpyro_nonparam.engine.gradient.descent import climb
 
 DRAWS = 8
 CERTAIN = 30.0

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, log_expit, logit, ndtri
 
-from numpyro_nonparam.engine.descent import climb
 from numpyro_nonparam.engine.features.scales import Belief
+from numpyro_nonparam.engine.gradient.descent import climb
 
 _DRAWS = 512
 

@@ -14,11 +14,11 @@ import scipy.sparse
 
 from numpyro_nonparam.allocations.mixture import Sticks
 from numpyro_nonparam.allocations.topics import Franchise, cell_sums, log_shares, optimism
-from numpyro_nonparam.engine.ascent import expectations
-from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.mixtures.ascent import expectations
+from numpyro_nonparam.engine.mixtures.passes import Rows
+from numpyro_nonparam.engine.mixtures.search import MOST_COMPONENTS, fit_mixture
+from numpyro_nonparam.engine.mixtures.steps import add_up
 from numpyro_nonparam.engine.progress import LISTING_ODDS, Progress, Stopping
-from numpyro_nonparam.engine.search import MOST_COMPONENTS, fit_mixture
-from numpyro_nonparam.engine.steps import add_up
 from numpyro_nonparam.engine.threads import serial_blas
 from numpyro_nonparam.engine.topics.corpus import FOLDS
 from numpyro_nonparam.families.base import Hyper

@@ -16,8 +16,8 @@ import numpy as np
 import scipy.sparse
 
 from numpyro_nonparam.allocations.topics import Franchise
-from numpyro_nonparam.engine.ascent import expectations
-from numpyro_nonparam.engine.steps import add_up
+from numpyro_nonparam.engine.mixtures.ascent import expectations
+from numpyro_nonparam.engine.mixtures.steps import add_up
 from numpyro_nonparam.engine.threads import serial_blas
 from numpyro_nonparam.engine.topics.faint import count_missed, part
 from numpyro_nonparam.engine.topics.groups import GroupedRows, GroupState, members

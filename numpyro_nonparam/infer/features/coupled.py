@@ -14,7 +14,7 @@ from numpyro_nonparam.infer.features.form import NotLinear
 from numpyro_nonparam.infer.features.gradient import RelaxedFeatureBlock
 from numpyro_nonparam.infer.features.linear import LinearFeatureBlock
 from numpyro_nonparam.infer.features.sites import FeatureSites
-from numpyro_nonparam.infer.gradient_block import GradientBlock
+from numpyro_nonparam.infer.gradient.block import GradientBlock
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.processes import DPMixture
 from numpyro_nonparam.processes.messages import Capacities

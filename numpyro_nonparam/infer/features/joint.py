@@ -14,7 +14,7 @@ from numpyro.distributions.transforms import biject_to
 
 from numpyro_nonparam.engine.features.relaxed import DRAWS, Evaluation
 from numpyro_nonparam.infer.features.sites import FeatureSites, as_float64
-from numpyro_nonparam.infer.joint import Joint
+from numpyro_nonparam.infer.gradient.joint import Joint
 from numpyro_nonparam.infer.tracing import Run, Site, execute, placeholder, site_log_prob, unwrap
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, namespace

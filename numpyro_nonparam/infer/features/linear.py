@@ -19,7 +19,7 @@ from numpyro_nonparam.engine.features.rows import Statistics, Table
 from numpyro_nonparam.engine.features.scales import Known
 from numpyro_nonparam.engine.features.search import MOST_FEATURES, elbow_room
 from numpyro_nonparam.engine.features.sticks import fit_sticks
-from numpyro_nonparam.engine.sources import refuse_copies
+from numpyro_nonparam.engine.mixtures.sources import refuse_copies
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted

@@ -14,8 +14,8 @@ from numpyro_nonparam.engine.gibbs.restaurant import count, pick, reassign, unif
 from numpyro_nonparam.infer.gibbs.mixture import MixturePart
 from numpyro_nonparam.infer.gibbs.model import Evaluation, Layout, Shared, Values, evaluate
 from numpyro_nonparam.infer.gibbs.part import Draw, PartState, Phase, fills_slots
+from numpyro_nonparam.infer.mixtures.uses import Use
 from numpyro_nonparam.infer.tracing import Run, rows_of
-from numpyro_nonparam.infer.uses import Use
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.sticks import log_stick_weights

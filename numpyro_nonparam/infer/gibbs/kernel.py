@@ -20,7 +20,7 @@ from numpyro_nonparam.infer.block import roomy_size
 from numpyro_nonparam.infer.gibbs.part import Options
 from numpyro_nonparam.infer.gibbs.release import release_earlier_loops
 from numpyro_nonparam.infer.gibbs.sampler import CRPState, Sampler
-from numpyro_nonparam.infer.sources import Sampled
+from numpyro_nonparam.infer.results.sources import Sampled
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.batches import refuse_batches

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine.ascent import expectations
-from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
+from numpyro_nonparam.engine.gradient.slot_start import gaussian_guess
+from numpyro_nonparam.engine.mixtures.ascent import expectations
+from numpyro_nonparam.engine.mixtures.passes import HOST_ROWS, Rows
+from numpyro_nonparam.engine.mixtures.search import fit_mixture
 from numpyro_nonparam.engine.progress import Stopping
-from numpyro_nonparam.engine.search import fit_mixture
-from numpyro_nonparam.engine.slot_start import gaussian_guess
-from numpyro_nonparam.infer.conjugate_mixture import ConjugateMixture, is_plain
 from numpyro_nonparam.infer.gibbs.model import Evaluation, Shared, Values
 from numpyro_nonparam.infer.gibbs.part import Options, Part, PartState, Summarized
 from numpyro_nonparam.infer.gibbs.summary import DrawnRows, TrainingRows
-from numpyro_nonparam.infer.observed import uses_with_data
+from numpyro_nonparam.infer.mixtures.block import ConjugateMixture, is_plain
+from numpyro_nonparam.infer.mixtures.observed import uses_with_data
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.memory import refuse_large

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_nonparam.distributions import StickMixture
-from numpyro_nonparam.engine.ascent import expectations
 from numpyro_nonparam.engine.gibbs.collapsed import natural_at
 from numpyro_nonparam.engine.gibbs.restaurant import pick
-from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.mixtures.ascent import expectations
+from numpyro_nonparam.engine.mixtures.passes import Rows
 from numpyro_nonparam.engine.threads import spread
 from numpyro_nonparam.families.base import Incomplete
 from numpyro_nonparam.infer.gibbs.model import Shared, Values, evaluate
-from numpyro_nonparam.infer.mixture_terms import ProcessTerms
+from numpyro_nonparam.infer.gradient.mixture_terms import ProcessTerms
+from numpyro_nonparam.infer.mixtures.uses import Use, fingerprint, refuse_changed_units
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run
-from numpyro_nonparam.infer.uses import Use, fingerprint, refuse_changed_units
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, normalize, take
 from numpyro_nonparam.ops.sticks import log_stick_weights

@@ -10,13 +10,13 @@ import numpy as np
 
 from numpyro_nonparam.infer.gibbs.model import Shared, Values, evaluate
 from numpyro_nonparam.infer.gibbs.summary import thinned
-from numpyro_nonparam.infer.mixture_terms import ProcessTerms
+from numpyro_nonparam.infer.gradient.mixture_terms import ProcessTerms
+from numpyro_nonparam.infer.mixtures.uses import fingerprint, refuse_changed_units
 from numpyro_nonparam.infer.regimes.drawn import Drawn
 from numpyro_nonparam.infer.regimes.scores import Scores
 from numpyro_nonparam.infer.regimes.sites import ChainSites
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run
-from numpyro_nonparam.infer.uses import fingerprint, refuse_changed_units
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.smoothing import Smoothed
 from numpyro_nonparam.posterior.regimes import Regimes

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.mixtures.passes import Rows
 from numpyro_nonparam.engine.threads import serial_blas, spread
 from numpyro_nonparam.families.base import Incomplete, Parameters
 from numpyro_nonparam.infer.regimes.drawn import Drawn

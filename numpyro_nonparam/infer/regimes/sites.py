@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from numpyro_nonparam.engine.regimes.ascent import Steps
-from numpyro_nonparam.infer.conjugate_mixture import is_plain
-from numpyro_nonparam.infer.observed import joined, uses_with_data
+from numpyro_nonparam.infer.mixtures.block import is_plain
+from numpyro_nonparam.infer.mixtures.observed import joined, uses_with_data
+from numpyro_nonparam.infer.mixtures.uses import Use
 from numpyro_nonparam.infer.structure import Structure
-from numpyro_nonparam.infer.uses import Use
 from numpyro_nonparam.ops.series import Series, name_among, split_times
 from numpyro_nonparam.processes.chain import Reading
 

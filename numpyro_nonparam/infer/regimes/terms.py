@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_nonparam.allocations.chain import Chain
+from numpyro_nonparam.engine.gradient.slot_start import Guess
+from numpyro_nonparam.engine.gradient.slots import Labels
 from numpyro_nonparam.engine.regimes.ascent import label
 from numpyro_nonparam.engine.regimes.trials import guess_labels
-from numpyro_nonparam.engine.slot_start import Guess
-from numpyro_nonparam.engine.slots import Labels
 from numpyro_nonparam.infer.factors import Factor, Fitted
-from numpyro_nonparam.infer.joint import Joint, Rerun
-from numpyro_nonparam.infer.mixture_terms import ProcessTerms
+from numpyro_nonparam.infer.gradient.joint import Joint, Rerun
+from numpyro_nonparam.infer.gradient.mixture_terms import ProcessTerms
+from numpyro_nonparam.infer.mixtures.uses import Use
 from numpyro_nonparam.infer.regimes.drawn import Drawn
 from numpyro_nonparam.infer.regimes.scores import MeanChain
 from numpyro_nonparam.infer.regimes.sites import ChainSites
 from numpyro_nonparam.infer.regimes.transitions import Transitions
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run
-from numpyro_nonparam.infer.uses import Use
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array
 

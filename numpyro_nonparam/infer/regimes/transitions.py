@@ -11,10 +11,10 @@ from numpyro_nonparam.allocations.chain import Chain, Concentrations, Counts
 from numpyro_nonparam.allocations.topics import Prior
 from numpyro_nonparam.distributions.transition_rows import TransitionRows
 from numpyro_nonparam.infer import factors
-from numpyro_nonparam.infer.conjugate_mixture import is_plain, quadrature
 from numpyro_nonparam.infer.factors import Factor, Fitted
+from numpyro_nonparam.infer.mixtures.block import is_plain, quadrature
+from numpyro_nonparam.infer.mixtures.uses import fingerprint, refuse_changed_units
 from numpyro_nonparam.infer.regimes.sites import ChainSites
-from numpyro_nonparam.infer.uses import fingerprint, refuse_changed_units
 from numpyro_nonparam.posterior.mixture import in_use
 
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_nonparam.engine.descent import climb
+from numpyro_nonparam.engine.gradient.descent import climb
 from numpyro_nonparam.engine.progress import Progress
 from numpyro_nonparam.engine.segments.search import Solution
-from numpyro_nonparam.infer.joint import Joint
+from numpyro_nonparam.infer.gradient.joint import Joint
 from numpyro_nonparam.infer.segments.reading import Inputs, Reading, on_host
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import site_log_prob

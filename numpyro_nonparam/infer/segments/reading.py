@@ -12,8 +12,8 @@ from numpyro.ops.provenance import eval_provenance
 from numpyro_nonparam.engine.segments.search import Solution, solve
 from numpyro_nonparam.engine.segments.steps import Steps, Track
 from numpyro_nonparam.families.base import Family, Hyper
-from numpyro_nonparam.infer.conjugate_mixture import is_plain
 from numpyro_nonparam.infer.gibbs.model import Shared, evaluate
+from numpyro_nonparam.infer.mixtures.block import is_plain
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, peel, rows_of, unwrap
 from numpyro_nonparam.ops import programs

@@ -17,12 +17,12 @@ from numpyro_nonparam.engine.topics.search import MOST_TOPICS, Search
 from numpyro_nonparam.families.base import Hyper, Parameters
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
-from numpyro_nonparam.infer.conjugate_mixture import is_plain, numbered
 from numpyro_nonparam.infer.factors import Factor, Fitted
+from numpyro_nonparam.infer.mixtures.block import is_plain, numbered
+from numpyro_nonparam.infer.mixtures.uses import fingerprint, refuse_changed_units
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.topics.reading import CONCENTRATIONS, Found, Reading
 from numpyro_nonparam.infer.tracing import unwrap
-from numpyro_nonparam.infer.uses import fingerprint, refuse_changed_units
 from numpyro_nonparam.ops import distributed
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from scipy.special import entr
 
-from numpyro_nonparam.engine.ascent import expectations
+from numpyro_nonparam.engine.mixtures.ascent import expectations
 from numpyro_nonparam.engine.topics.groups import GroupedRows
 from numpyro_nonparam.families.base import Family, Hyper
 from numpyro_nonparam.infer import factors

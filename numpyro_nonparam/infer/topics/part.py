@@ -10,10 +10,10 @@ import scipy.sparse
 from jax import lax
 
 from numpyro_nonparam.allocations.topics import Franchise, Prior
-from numpyro_nonparam.engine.ascent import expectations
 from numpyro_nonparam.engine.gibbs.collapsed import Collapsed, of_leading
 from numpyro_nonparam.engine.gibbs.precision import in_float64
 from numpyro_nonparam.engine.gibbs.restaurant import Restaurant, count
+from numpyro_nonparam.engine.mixtures.ascent import expectations
 from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.engine.topics.corpus import tokens_of
 from numpyro_nonparam.engine.topics.gibbs import RowItems, Seating, TokenItems

@@ -11,12 +11,12 @@ import numpy as np
 import scipy.sparse
 
 from numpyro_nonparam.allocations.topics import Prior
-from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.mixtures.passes import Rows
 from numpyro_nonparam.engine.topics.groups import GroupedRows, members
 from numpyro_nonparam.families.base import Hyper, Parameters
 from numpyro_nonparam.families.multinomial import Multinomial
-from numpyro_nonparam.infer.conjugate_mixture import is_plain, quadrature
-from numpyro_nonparam.infer.observed import joined
+from numpyro_nonparam.infer.mixtures.block import is_plain, quadrature
+from numpyro_nonparam.infer.mixtures.observed import joined
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, masks, peel, rows_of, unwrap
 from numpyro_nonparam.posterior.groups import GroupScores, GroupSummary

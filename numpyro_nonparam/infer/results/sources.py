@@ -12,10 +12,10 @@ import numpy as np
 
 from numpyro_nonparam.infer.factors import Fitted
 from numpyro_nonparam.infer.gibbs.features import nearest_slots
-from numpyro_nonparam.infer.identity import Identity, refuse_model
 from numpyro_nonparam.infer.kinds import kind_of
 from numpyro_nonparam.infer.plan import Plan, feature_sites
-from numpyro_nonparam.infer.pointwise import Unrounded, local_site, tabulate
+from numpyro_nonparam.infer.results.identity import Identity, refuse_model
+from numpyro_nonparam.infer.results.pointwise import Unrounded, local_site, tabulate
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Call
 from numpyro_nonparam.ops import programs

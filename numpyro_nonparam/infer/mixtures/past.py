@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from numpyro_nonparam.engine.ascent import State
-from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
-from numpyro_nonparam.engine.recent import Recent
-from numpyro_nonparam.engine.search import Earlier
+from numpyro_nonparam.engine.mixtures.ascent import State
+from numpyro_nonparam.engine.mixtures.passes import HOST_ROWS, Rows
+from numpyro_nonparam.engine.mixtures.recent import Recent
+from numpyro_nonparam.engine.mixtures.search import Earlier
 from numpyro_nonparam.families.base import Family, Hyper
-from numpyro_nonparam.infer.observed import joined
+from numpyro_nonparam.infer.mixtures.observed import joined
 
 
 class Past(NamedTuple):

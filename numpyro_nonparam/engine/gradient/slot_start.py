@@ -7,10 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine.passes import Rows
-from numpyro_nonparam.engine.progress import Stopping
-from numpyro_nonparam.engine.search import fit_mixture
-from numpyro_nonparam.engine.slots import (
+from numpyro_nonparam.engine.gradient.slots import (
     FLOOR,
     Labels,
     Mixture,
@@ -19,6 +16,9 @@ from numpyro_nonparam.engine.slots import (
     State,
     arrange,
 )
+from numpyro_nonparam.engine.mixtures.passes import Rows
+from numpyro_nonparam.engine.mixtures.search import fit_mixture
+from numpyro_nonparam.engine.progress import Stopping
 from numpyro_nonparam.families import Gaussian
 
 # Moves are sought on about this many rows of a mixture; the fit then converges on all of them.

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nonparam.engine.passes import Rows, Survey
-from numpyro_nonparam.engine.steps import Totals, add_up
+from numpyro_nonparam.engine.mixtures.passes import Rows, Survey
+from numpyro_nonparam.engine.mixtures.steps import Totals, add_up
 from numpyro_nonparam.ops import distributed
 from numpyro_nonparam.ops.batches import Batches
 

@@ -11,10 +11,10 @@ import scipy.special
 
 from numpyro_nonparam.allocations.mixture import log_mean_weights
 from numpyro_nonparam.distributions import StickMixture
-from numpyro_nonparam.engine.slots import FLOOR
+from numpyro_nonparam.engine.gradient.slots import FLOOR
 from numpyro_nonparam.families.base import Incomplete
 from numpyro_nonparam.infer.factors import Fitted, normal_parameters, stick_parameters
-from numpyro_nonparam.infer.joint import Joint
+from numpyro_nonparam.infer.gradient.joint import Joint
 from numpyro_nonparam.infer.tracing import Run
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, normalize

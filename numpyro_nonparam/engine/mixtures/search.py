@@ -7,15 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine.ascent import Ascent, State, expectations
 from numpyro_nonparam.engine.checkpoint import Checkpoint
-from numpyro_nonparam.engine.moves import Proposer, apply
-from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
+from numpyro_nonparam.engine.mixtures.ascent import Ascent, State, expectations
+from numpyro_nonparam.engine.mixtures.moves import Proposer, apply
+from numpyro_nonparam.engine.mixtures.passes import HOST_ROWS, Rows
+from numpyro_nonparam.engine.mixtures.rounds import Search
+from numpyro_nonparam.engine.mixtures.screening import (
+    are_few,
+    are_outliers,
+    originals,
+    without_copies,
+)
+from numpyro_nonparam.engine.mixtures.steps import is_wide
 from numpyro_nonparam.engine.progress import Progress, Stopping
-from numpyro_nonparam.engine.rounds import Search
-from numpyro_nonparam.engine.screening import are_few, are_outliers, originals, without_copies
 from numpyro_nonparam.engine.seeding import seed_labels
-from numpyro_nonparam.engine.steps import is_wide
 from numpyro_nonparam.engine.threads import serial_blas
 from numpyro_nonparam.families.base import Hyper
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from numpyro_nonparam.engine.devices import Devices
-from numpyro_nonparam.engine.steps import Totals, add_up, draw_labels, local_step, uniforms
+from numpyro_nonparam.engine.mixtures.steps import Totals, add_up, draw_labels, local_step, uniforms
 from numpyro_nonparam.engine.threads import in_order
 from numpyro_nonparam.ops.arrays import Array
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.mixtures.passes import Rows
 from numpyro_nonparam.families.units import are_far
 
 # Fewer distinct rows than the first are never taken for originals. Fewer than the second are in

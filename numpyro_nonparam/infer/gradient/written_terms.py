@@ -9,9 +9,9 @@ import numpy as np
 from numpyro.distributions import MixtureSameFamily
 
 from numpyro_nonparam.distributions import LogitBeta, StickMixture, StickWeights
-from numpyro_nonparam.infer.conjugate_mixture import is_plain
-from numpyro_nonparam.infer.joint import Rerun
-from numpyro_nonparam.infer.mixture_terms import Terms
+from numpyro_nonparam.infer.gradient.joint import Rerun
+from numpyro_nonparam.infer.gradient.mixture_terms import Terms
+from numpyro_nonparam.infer.mixtures.block import is_plain
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, rows_of, site_log_prob, unwrap
 from numpyro_nonparam.ops.arrays import Array, namespace

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
-from numpyro_nonparam.engine.steps import Totals
+from numpyro_nonparam.engine.mixtures.passes import HOST_ROWS, Rows
+from numpyro_nonparam.engine.mixtures.steps import Totals
 from numpyro_nonparam.engine.threads import serial_blas
 from numpyro_nonparam.families.base import Family, Hyper
 

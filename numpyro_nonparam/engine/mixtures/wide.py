@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numpyro_nonparam.engine.compiled import CompiledPass, Drawn, Layout, precision
-from numpyro_nonparam.engine.steps import Totals, add_up, labels_at, uniforms
+from numpyro_nonparam.engine.mixtures.compiled import CompiledPass, Drawn, Layout, precision
+from numpyro_nonparam.engine.mixtures.steps import Totals, add_up, labels_at, uniforms
 from numpyro_nonparam.ops.arrays import Array, normalize
 
 # Smaller responsibilities go to the row's other components. The bound is still the exact one.

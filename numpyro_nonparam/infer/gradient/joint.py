@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.transforms import biject_to
 
-from numpyro_nonparam.infer.relaxed_sites import is_relaxed, warm_value
+from numpyro_nonparam.infer.gradient.relaxed_sites import is_relaxed, warm_value
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import (
     Run,

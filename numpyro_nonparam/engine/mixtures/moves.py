@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_nonparam.engine.ascent import Ascent, State, expectations
-from numpyro_nonparam.engine.members import BIRTH_ROWS, Members
-from numpyro_nonparam.engine.passes import Rows
+from numpyro_nonparam.engine.mixtures.ascent import Ascent, State, expectations
+from numpyro_nonparam.engine.mixtures.members import BIRTH_ROWS, Members
+from numpyro_nonparam.engine.mixtures.passes import Rows
+from numpyro_nonparam.engine.mixtures.steps import is_wide, local_step
 from numpyro_nonparam.engine.seeding import bisections, neighbourhoods
-from numpyro_nonparam.engine.steps import is_wide, local_step
 from numpyro_nonparam.engine.threads import in_order
 
 _NEGLIGIBLE = 0.005

@@ -7,8 +7,8 @@ import numpy as np
 import scipy.sparse
 from numpyro.distributions import TransformedDistribution, constraints
 
+from numpyro_nonparam.infer.mixtures.uses import Use
 from numpyro_nonparam.infer.structure import Structure
-from numpyro_nonparam.infer.uses import Use
 from numpyro_nonparam.posterior.mixture import Observed
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_nonparam.engine.ascent import Ascent, State
 from numpyro_nonparam.engine.checkpoint import Checkpoint
-from numpyro_nonparam.engine.moves import Move, Proposer, apply
+from numpyro_nonparam.engine.mixtures.ascent import Ascent, State
+from numpyro_nonparam.engine.mixtures.moves import Move, Proposer, apply
+from numpyro_nonparam.engine.mixtures.steps import Totals, is_wide
 from numpyro_nonparam.engine.progress import Progress, Stopping, compatible, listed_clusters
-from numpyro_nonparam.engine.steps import Totals, is_wide
 
 # A round of dear moves costs about so many passes, and so many rounds may gain less than those.
 _ROUND, _PATIENCE = 8, 4

@@ -11,7 +11,7 @@ import numpy as np
 from numpyro.primitives import Messenger
 
 from numpyro_nonparam.families import Family, Product
-from numpyro_nonparam.infer.probe import latent_value, made_up, outline, shape_of
+from numpyro_nonparam.infer.results.probe import latent_value, made_up, outline, shape_of
 from numpyro_nonparam.infer.tracing import Call, execute, placeholder, site_log_prob
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.posterior.encoding import decode, encode, is_traced

@@ -12,24 +12,24 @@ from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
 from numpyro_nonparam.allocations.mixture import Sticks
-from numpyro_nonparam.engine.passes import HOST_ROWS, Rows, blaming_outliers
-from numpyro_nonparam.engine.search import MOST_COMPONENTS, fit_mixture
-from numpyro_nonparam.engine.sources import PooledRows, StreamedRows
+from numpyro_nonparam.engine.mixtures.passes import HOST_ROWS, Rows, blaming_outliers
+from numpyro_nonparam.engine.mixtures.search import MOST_COMPONENTS, fit_mixture
+from numpyro_nonparam.engine.mixtures.sources import PooledRows, StreamedRows
 from numpyro_nonparam.families.grouped import encode_groups
 from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Mode, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
-from numpyro_nonparam.infer.mixture_past import Past, prior_natural, signature
-from numpyro_nonparam.infer.observed import (
+from numpyro_nonparam.infer.mixtures.observed import (
     joined,
     observed,
     refuse_subsampled_groups,
     uses_with_data,
 )
+from numpyro_nonparam.infer.mixtures.past import Past, prior_natural, signature
+from numpyro_nonparam.infer.mixtures.uses import Use, fingerprint, refuse_changed_units
 from numpyro_nonparam.infer.quadrature import quadrature
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import masks
-from numpyro_nonparam.infer.uses import Use, fingerprint, refuse_changed_units
 from numpyro_nonparam.ops import distributed
 from numpyro_nonparam.posterior.conjugate_rows import ConjugateRows
 from numpyro_nonparam.posterior.mixture import MixtureSummary, in_use

@@ -10,9 +10,9 @@ import numpy as np
 import scipy.linalg
 
 from numpyro_nonparam.allocations.mixture import expected_log_weights, log_marginal
-from numpyro_nonparam.engine.slots import FLOOR, Evaluation, Labels
+from numpyro_nonparam.engine.gradient.slots import FLOOR, Evaluation, Labels
 from numpyro_nonparam.infer.factors import stick_parameters
-from numpyro_nonparam.infer.joint import Joint
+from numpyro_nonparam.infer.gradient.joint import Joint
 from numpyro_nonparam.infer.tracing import site_log_prob
 from numpyro_nonparam.ops import programs
 from numpyro_nonparam.ops.arrays import Array, normalize
@@ -43,8 +43,7 @@ def design(joint: Joint) -> tuple[np.ndarray, np.ndarray]:
 
 class Bound:
     """
-    The :data:`~numpyro_nonparam.engine.slots.Objective` on some rows of each mixture. Its long sums
-    are made in float64.
+    The search's objective, on some rows of each mixture. Its long sums are made in float64.
 
     Labels of data are summed out within each draw, as ``Trace_ELBO`` does. Latent rows share one
     set of responsibilities across the draws, or the mixture could put a narrow component on each of

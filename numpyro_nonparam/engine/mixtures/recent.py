@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_nonparam.engine.ascent import State
-from numpyro_nonparam.engine.passes import HOST_ROWS, Rows
+from numpyro_nonparam.engine.mixtures.ascent import State
+from numpyro_nonparam.engine.mixtures.passes import HOST_ROWS, Rows
 
 RECENT_ROWS = HOST_ROWS // 2
 """So many rows stay open. With a batch of as many again, an update compiles nothing."""

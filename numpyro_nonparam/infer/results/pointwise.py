@@ -16,10 +16,10 @@ from scipy.special import xlogy
 
 from numpyro_nonparam.families import Family, Product
 from numpyro_nonparam.families.real import RealFamily
-from numpyro_nonparam.infer.axis_names import AxisNames, plates_of
 from numpyro_nonparam.infer.features.sites import FeatureSites
 from numpyro_nonparam.infer.gibbs.model import Shared, Values, evaluate
 from numpyro_nonparam.infer.plan import feature_sites
+from numpyro_nonparam.infer.results.axis_names import AxisNames, plates_of
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, Site, unwrap
 from numpyro_nonparam.ops import programs

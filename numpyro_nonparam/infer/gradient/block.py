@@ -8,19 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution
 
-from numpyro_nonparam.engine.search import MOST_COMPONENTS
-from numpyro_nonparam.engine.slot_start import Guess, fit_slots, fit_unsplit
-from numpyro_nonparam.infer import factors, relaxed_sites
+from numpyro_nonparam.engine.gradient.slot_start import Guess, fit_slots, fit_unsplit
+from numpyro_nonparam.engine.mixtures.search import MOST_COMPONENTS
+from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
-from numpyro_nonparam.infer.joint import Joint
-from numpyro_nonparam.infer.joint_bound import Bound
-from numpyro_nonparam.infer.mixture_terms import ProcessTerms, Terms
+from numpyro_nonparam.infer.gradient import relaxed_sites
+from numpyro_nonparam.infer.gradient.bound import Bound
+from numpyro_nonparam.infer.gradient.joint import Joint
+from numpyro_nonparam.infer.gradient.mixture_terms import ProcessTerms, Terms
+from numpyro_nonparam.infer.gradient.sampled_rows import draw_vectors
+from numpyro_nonparam.infer.gradient.written_terms import LabelTerms, SummedTerms
 from numpyro_nonparam.infer.regimes.terms import ChainTerms
-from numpyro_nonparam.infer.sampled_rows import draw_vectors
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, masks
-from numpyro_nonparam.infer.written_terms import LabelTerms, SummedTerms
 from numpyro_nonparam.ops.memory import refuse_large
 from numpyro_nonparam.processes.hmm import HDPHMM
 from numpyro_nonparam.processes.messages import Capacities

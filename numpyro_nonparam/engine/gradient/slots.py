@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_nonparam.engine.descent import climb
+from numpyro_nonparam.engine.gradient.descent import climb
 from numpyro_nonparam.engine.progress import Progress, Stopping, compatible, listed_clusters
 from numpyro_nonparam.engine.seeding import bisections
 

@@ -9,11 +9,18 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from scipy.sparse import issparse
 
-from numpyro_nonparam.engine.compiled import CompiledPass, Drawn
 from numpyro_nonparam.engine.devices import Devices
-from numpyro_nonparam.engine.steps import Totals, add_up, draw_labels, is_wide, local_step, uniforms
+from numpyro_nonparam.engine.mixtures.compiled import CompiledPass, Drawn
+from numpyro_nonparam.engine.mixtures.steps import (
+    Totals,
+    add_up,
+    draw_labels,
+    is_wide,
+    local_step,
+    uniforms,
+)
+from numpyro_nonparam.engine.mixtures.wide import WidePass
 from numpyro_nonparam.engine.threads import in_order
-from numpyro_nonparam.engine.wide import WidePass
 from numpyro_nonparam.families.base import Hyper, Scorer
 from numpyro_nonparam.ops.arrays import Array
 from numpyro_nonparam.ops.batches import joined_rows

@@ -7,17 +7,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_nonparam.engine.slot_start import Guess, gaussian_guess
-from numpyro_nonparam.engine.slots import Labels
+from numpyro_nonparam.engine.gradient.slot_start import Guess, gaussian_guess
+from numpyro_nonparam.engine.gradient.slots import Labels
 from numpyro_nonparam.infer import factors
-from numpyro_nonparam.infer.conjugate_mixture import is_plain
 from numpyro_nonparam.infer.factors import Factor, Fitted
-from numpyro_nonparam.infer.joint import Joint, Rerun
-from numpyro_nonparam.infer.observed import observed, refuse_subsampled_groups
-from numpyro_nonparam.infer.sampled_rows import SampledRows
+from numpyro_nonparam.infer.gradient.joint import Joint, Rerun
+from numpyro_nonparam.infer.gradient.sampled_rows import SampledRows
+from numpyro_nonparam.infer.mixtures.block import is_plain
+from numpyro_nonparam.infer.mixtures.observed import observed, refuse_subsampled_groups
+from numpyro_nonparam.infer.mixtures.uses import Use, fingerprint, refuse_changed_units
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, unwrap
-from numpyro_nonparam.infer.uses import Use, fingerprint, refuse_changed_units
 from numpyro_nonparam.ops.arrays import Array, namespace, normalize
 from numpyro_nonparam.ops.programs import bucket
 from numpyro_nonparam.posterior.mixture import MixtureSummary, Observed, in_use

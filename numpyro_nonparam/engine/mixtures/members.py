@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nonparam.engine.ascent import Ascent, State
-from numpyro_nonparam.engine.passes import Rows
-from numpyro_nonparam.engine.screening import distinct
-from numpyro_nonparam.engine.steps import local_step
+from numpyro_nonparam.engine.mixtures.ascent import Ascent, State
+from numpyro_nonparam.engine.mixtures.passes import Rows
+from numpyro_nonparam.engine.mixtures.screening import distinct
+from numpyro_nonparam.engine.mixtures.steps import local_step
 from numpyro_nonparam.ops.arrays import normalize
 
 BIRTH_ROWS = 256

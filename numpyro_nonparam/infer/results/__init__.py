@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What a posterior needs of its model: to score new rows, draw, save and load."""
