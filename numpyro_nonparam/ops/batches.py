@@ -227,17 +227,17 @@ def rows_at(data: Any, index: np.ndarray | slice) -> Any:
     return data.iloc[index] if hasattr(data, "iloc") else as_rows(data[index])
 
 
-def stacked(parts: list[Any]) -> Any:
+def stacked(parts: list[Any], axis: int = 0) -> Any:
     """Tables of one kind, end to end. One alone is not copied."""
     if len(parts) == 1:
         return parts[0]
     if scipy.sparse.issparse(parts[0]):
-        return scipy.sparse.vstack(parts, format="csr")
+        return scipy.sparse.hstack(parts) if axis else scipy.sparse.vstack(parts, format="csr")
     if hasattr(parts[0], "iloc"):
         import pandas as pd
 
-        return pd.concat(parts, ignore_index=True)
-    return np.concatenate(parts)
+        return pd.concat(parts, axis=axis, ignore_index=True)
+    return np.concatenate(parts, axis)
 
 
 def joined_rows(parts: Iterator[np.ndarray], rows: int) -> np.ndarray:

@@ -20,7 +20,6 @@ from numpyro_nonparam.infer import factors
 from numpyro_nonparam.infer.block import Block, BlockFit, Mode, Settings, report_full, roomy_size
 from numpyro_nonparam.infer.factors import Factor, Fitted
 from numpyro_nonparam.infer.mixtures.observed import (
-    joined,
     observed,
     refuse_subsampled_groups,
     uses_with_data,
@@ -31,6 +30,7 @@ from numpyro_nonparam.infer.quadrature import quadrature
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import masks
 from numpyro_nonparam.ops import distributed
+from numpyro_nonparam.ops.batches import stacked
 from numpyro_nonparam.posterior.conjugate_rows import ConjugateRows
 from numpyro_nonparam.posterior.mixture import MixtureSummary, in_use
 
@@ -115,16 +115,16 @@ class ConjugateMixture(Block):
             encoded.append(
                 family.encode(use.values(), None if given is None else np.asarray(given, float))
             )
-        x = joined(encoded, axis=1)
+        x = stacked(encoded, axis=1)
         if any(use.grouped for use in uses):
-            kept = joined(
+            kept = stacked(
                 [
                     np.asarray(u.grouped.kept, float) if u.grouped else np.ones(e.shape[1])
                     for u, e in zip(uses, encoded, strict=True)
                 ]
             )
             family, x = encode_groups(family, x, observed(self.structure, self.name).groups, kept)
-        return Rows(family, x, joined([use.weights() for use in uses]))
+        return Rows(family, x, stacked([use.weights() for use in uses]))
 
     def _weights_prior(self, concentration: float | None = None) -> Sticks:
         def get(run: Any) -> Any:

@@ -4,26 +4,17 @@
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from numpyro.distributions import TransformedDistribution, constraints
 
 from numpyro_nonparam.infer.mixtures.uses import Use
 from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.ops.batches import stacked
 from numpyro_nonparam.posterior.mixture import Observed
 
 
 def uses_with_data(structure: Structure, name: str) -> list[Use]:
     run = structure.data_run(structure.uses[name])
     return [Use(run.sites[site]) for site in structure.uses[name]]
-
-
-def joined(parts: list[Any], axis: int = 0) -> Any:
-    """Arrays, dense or sparse, end to end. One alone is not copied."""
-    if len(parts) == 1:
-        return parts[0]
-    if scipy.sparse.issparse(parts[0]):
-        return (scipy.sparse.hstack if axis else scipy.sparse.vstack)(parts)
-    return np.concatenate(parts, axis)
 
 
 def observed(structure: Structure, name: str) -> Observed:
@@ -34,15 +25,15 @@ def observed(structure: Structure, name: str) -> Observed:
     if tables := uses[0].batches():
         values, covariates = [*tables, None][:2]
     else:
-        values = joined([use.values() for use in uses])
+        values = stacked([use.values() for use in uses])
         if all(use.mixture.covariates is not None for use in uses):
-            covariates = joined([np.asarray(use.mixture.covariates, float) for use in uses])
+            covariates = stacked([np.asarray(use.mixture.covariates, float) for use in uses])
     if any(use.grouped for use in uses):
         own = [
             np.asarray(u.grouped.groups) if u.grouped else np.arange(len(u.weights())) for u in uses
         ]
         starts = np.cumsum([0] + [codes.max() + 1 for codes in own])
-        groups = joined([codes + start for codes, start in zip(own, starts, strict=False)])
+        groups = stacked([codes + start for codes, start in zip(own, starts, strict=False)])
     arguments = [*structure.call.args, *structure.call.kwargs.values()]
     frame = next(
         (a for a in arguments if hasattr(a, "columns") and len(a) == values.shape[0]), None

@@ -12,7 +12,7 @@ from numpyro_nonparam.engine.mixtures.passes import HOST_ROWS, Rows
 from numpyro_nonparam.engine.mixtures.recent import Recent
 from numpyro_nonparam.engine.mixtures.search import Earlier
 from numpyro_nonparam.families.base import Family, Hyper
-from numpyro_nonparam.infer.mixtures.observed import joined
+from numpyro_nonparam.ops.batches import stacked
 
 
 class Past(NamedTuple):
@@ -55,7 +55,7 @@ class Past(NamedTuple):
         if self.recent is None:
             return rows
         both = self.recent.rows, rows
-        x, weights = joined([r.x for r in both], axis=1), joined([r.weights for r in both])
+        x, weights = stacked([r.x for r in both], axis=1), stacked([r.weights for r in both])
         return Rows(rows.family, x if isinstance(x, np.ndarray) else x.tocsc(), weights)
 
     def ranks(self, state: State, listed: np.ndarray) -> np.ndarray:

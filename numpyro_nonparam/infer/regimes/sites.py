@@ -9,9 +9,10 @@ import numpy as np
 
 from numpyro_nonparam.engine.regimes.ascent import Steps
 from numpyro_nonparam.infer.mixtures.block import is_plain
-from numpyro_nonparam.infer.mixtures.observed import joined, uses_with_data
+from numpyro_nonparam.infer.mixtures.observed import uses_with_data
 from numpyro_nonparam.infer.mixtures.uses import Use
 from numpyro_nonparam.infer.structure import Structure
+from numpyro_nonparam.ops.batches import stacked
 from numpyro_nonparam.ops.series import Series, name_among, split_times
 from numpyro_nonparam.processes.chain import Reading
 
@@ -81,7 +82,7 @@ class ChainSites:
         if len({reading.covariates is None for reading in readings}) > 1:
             self.refuse("Some sites have covariates and others have none")
         fields = zip(*readings, strict=True)
-        return Reading(*(None if parts[0] is None else joined(list(parts)) for parts in fields))
+        return Reading(*(None if parts[0] is None else stacked(list(parts)) for parts in fields))
 
     @cached_property
     def reading(self) -> Reading:

@@ -16,9 +16,9 @@ from numpyro_nonparam.engine.topics.groups import GroupedRows, members
 from numpyro_nonparam.families.base import Hyper, Parameters
 from numpyro_nonparam.families.multinomial import Multinomial
 from numpyro_nonparam.infer.mixtures.block import is_plain, quadrature
-from numpyro_nonparam.infer.mixtures.observed import joined
 from numpyro_nonparam.infer.structure import Structure
 from numpyro_nonparam.infer.tracing import Run, masks, peel, rows_of, unwrap
+from numpyro_nonparam.ops.batches import stacked
 from numpyro_nonparam.posterior.groups import GroupScores, GroupSummary
 from numpyro_nonparam.posterior.mixture import Observed
 from numpyro_nonparam.posterior.topics import TopicSummary
@@ -126,10 +126,10 @@ class Reading:
         values, index, weights, covariates = zip(*parts, strict=True)
         given = None
         if all(own is not None for own in covariates):
-            given = joined([np.asarray(own, float) for own in covariates])
+            given = stacked([np.asarray(own, float) for own in covariates])
         elif any(own is not None for own in covariates) and not self.process.has_tokens:
             raise ValueError(f"Only some of the sites that use {self.name!r} have covariates.")
-        return Data(joined([*values]), joined([*index]), joined([*weights]), given)
+        return Data(stacked([*values]), stacked([*index]), stacked([*weights]), given)
 
     def documents(self) -> scipy.sparse.csr_array:
         """Each group's counts. A masked row adds none."""
